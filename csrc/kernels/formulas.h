@@ -1,0 +1,100 @@
+// What each op makes of its forms. fmkernels/backends/reference.py is the specification.
+#pragma once
+
+#include "kernels/block.h"
+
+namespace fm {
+namespace {
+
+struct Combine {
+  template <class Cursor>
+  static FM_INLINE void apply(const Cursor& at) {
+    const int outputs = at.plan.results.size();
+    if (outputs == 1) return at.emit(0, at.form(at.plan.results[0]));
+    // Every read comes before the first write, because an output may be an operand.
+    Block<typename Cursor::Value> forms[kMaxForms];
+    for (int k = 0; k < at.plan.form_count; ++k) forms[k] = at.form(k);
+    for (int k = 0; k < outputs; ++k) at.emit(k, forms[at.plan.results[k]]);
+  }
+};
+
+struct Squared {
+  template <class V>
+  static FM_INLINE V value(V residual, V) {
+    return residual * residual;
+  }
+  template <class V>
+  static FM_INLINE V slope(V residual, V) {
+    return residual + residual;
+  }
+};
+
+struct Absolute {
+  template <class V>
+  static FM_INLINE V value(V residual, V) {
+    return abs(residual);
+  }
+  template <class V>
+  static FM_INLINE V slope(V residual, V) {
+    return residual > 0 ? splat<V>(1) : residual < 0 ? splat<V>(-1) : V{};
+  }
+};
+
+struct Huber {
+  template <class V>
+  static FM_INLINE V value(V residual, V c) {
+    const V square = residual * residual, root = sqrt(square + c * c);
+    return 2 * c * (square >= c * c ? root - c : square / (root + c));
+  }
+  template <class V>
+  static FM_INLINE V slope(V residual, V c) {
+    const V root = sqrt(residual * residual + c * c);
+    return root == 0 ? V{} : 2 * c * residual / root;
+  }
+};
+
+template <class Penalty>
+struct Loss {
+  enum Form { kResidual, kWeight, kMask, kConstant, kDerivative, kUpstream };
+  enum Result { kValue, kGradient };
+
+  template <class Cursor>
+  static FM_INLINE void apply(const Cursor& at) {
+    using T = typename Cursor::Value;
+    using V = Vec<T>;
+    const auto multiply = [](V a, V b) FM_LAMBDA { return a * b; };
+    const Block<T> residual = at.form(kResidual);
+    const Block<T> mask = at.form(kMask);
+    Block<T> weight = map<T>(multiply, at.form(kWeight), mask);
+    if (at.plan.form_count > kUpstream) weight = map<T>(multiply, weight, at.form(kUpstream));
+    const Block<T> constant = std::is_same_v<Penalty, Huber> ? at.form(kConstant) : Block<T>{};
+    for (size_t k = 0; k < at.plan.results.size(); ++k) {
+      Block<T> result;
+      if (at.plan.results[k] == kValue) {
+        result = map<T>([](V r, V c) FM_LAMBDA { return Penalty::value(r, c); }, residual, constant);
+      } else {
+        result = map<T>([](V r, V c) FM_LAMBDA { return Penalty::slope(r, c); }, residual, constant);
+        result = map<T>(multiply, result, at.form(kDerivative));
+      }
+      at.emit(k, map<T>([](V x, V w, V m) FM_LAMBDA { return m == 0 ? V{} : x * w; }, result,
+                        weight, mask));
+    }
+  }
+};
+
+template <class Action>
+FM_INLINE void with_formula(Formula formula, Action action) {
+  switch (formula) {
+    case Formula::kCombine:
+      return action(Combine{});
+    case Formula::kSquared:
+      return action(Loss<Squared>{});
+    case Formula::kAbsolute:
+      return action(Loss<Absolute>{});
+    case Formula::kHuber:
+      return action(Loss<Huber>{});
+  }
+}
+
+}  // namespace
+}  // namespace fm

@@ -1,0 +1,213 @@
+// The loop driver of every fused pass: threads, tiles and sums.
+#include <omp.h>
+
+#include <memory>
+
+#include "instruction_sets.h"
+#include "kernels/formulas.h"
+#include "kernels/staging.h"
+
+namespace fm {
+namespace {
+
+// Whole draws and whole vectors may pass a tile's end. The odd number of cache lines also keeps
+// the buffers out of each other's cache sets.
+constexpr int kBufferSize = kMaxTile + 144;
+constexpr int kSpareBuffers = 4;
+// Less work than this per thread does not repay waking it. A drawn element counts fourfold.
+constexpr int64_t kElementsPerThread = 16384;
+
+template <class T, class Formula>
+__attribute__((noinline)) void apply_formula(const Plan& plan, const Tile<T>& tile, int count) {
+  int first = 0;
+  for (; first + kBlockSize<T> <= count; first += kBlockSize<T>) {
+    Formula::apply(Cursor<T, true>{plan, tile, first, kBlockSize<T>});
+  }
+  if (first < count) Formula::apply(Cursor<T, false>{plan, tile, first, count - first});
+}
+
+void write_sum(const Plan& plan, const Arguments& arguments, int index, int64_t group, double sum) {
+  with_type(plan.arrays[index].dtype, arguments.data[index],
+            [&](auto* to) FM_LAMBDA { write(to + group, sum / arguments.divisor); });
+}
+
+// One thread's share of a pass.
+template <class T>
+class Worker {
+ public:
+  Worker(const Plan& plan, const Arguments& arguments, double* tile_sums)
+      : plan_(plan), arguments_(arguments), tile_sums_(tile_sums), arrays_(plan.arrays.size()) {
+    struct alignas(64) Buffers {
+      T values[(kSpareBuffers + kMaxArrays) * kBufferSize];
+    };
+    static thread_local const std::unique_ptr<Buffers> buffers(new Buffers);
+    spare_ = buffers->values;
+  }
+
+  void run(int64_t tile) {
+    locate(tile);
+    open_streams();
+    bind_terms();
+    with_formula(plan_.formula, [&](auto formula) FM_LAMBDA {
+      apply_formula<T, decltype(formula)>(plan_, tile_, count_);
+    });
+    flush_outputs(tile);
+  }
+
+ private:
+  T* buffer(int index) const { return spare_ + (kSpareBuffers + index) * kBufferSize; }
+  static Stream staged(T* values) { return {reinterpret_cast<char*>(values), kDtypeOf<T>}; }
+  bool direct(const Array& array) const {
+    return array.access == Access::kDense && array.dtype != Dtype::kNoise &&
+           streams_directly<T>(array.dtype);
+  }
+  char* address(int index) const {
+    return arguments_.data[index] + offsets_[index] * element_size(plan_.arrays[index].dtype);
+  }
+
+  void locate(int64_t tile) {
+    const int split = plan_.split;
+    int64_t row = tile / plan_.chunks;
+    const int64_t start = tile % plan_.chunks * plan_.chunk;
+    count_ = std::min<int64_t>(plan_.chunk, plan_.sizes[split] - start) * plan_.inner;
+    first_element_ = (row * plan_.sizes[split] + start) * plan_.inner;
+    for (int k = 0; k < arrays_; ++k) offsets_[k] = start * plan_.arrays[k].strides[split];
+    for (int axis = split - 1; axis >= 0; row /= plan_.sizes[axis--]) {
+      const int64_t position = row % plan_.sizes[axis];
+      for (int k = 0; k < arrays_; ++k) offsets_[k] += position * plan_.arrays[k].strides[axis];
+    }
+  }
+
+  void open_streams() {
+    Prefetcher prefetcher;
+    for (int k = 0; k < arrays_; ++k) {
+      const Array& array = plan_.arrays[k];
+      const bool output = k >= plan_.operand_count;
+      Stream& stream = output ? tile_.outputs[k - plan_.operand_count] : streams_[k];
+      if (array.access == Access::kUnused || array.dtype == Dtype::kNoise) continue;
+      if (direct(array)) {
+        stream = {address(k), array.dtype};
+        prefetcher.add(stream);
+      } else if (array.access == Access::kUniform) {
+        stream.data = nullptr;
+        uniforms_[k] = with_type(array.dtype, address(k),
+                                 [](const auto* from) FM_LAMBDA { return T(read(from)); });
+      } else {
+        stream = staged(buffer(k));
+        if (!output) gather(array, address(k), count_, buffer(k));
+      }
+    }
+    for (int k = 0; plan_.draws_noise && k < plan_.operand_count; ++k) {
+      const Array& array = plan_.arrays[k];
+      if (array.access == Access::kUnused || array.dtype != Dtype::kNoise) continue;
+      const uint64_t first = uint64_t(arguments_.first_index[k]) + offsets_[k];
+      streams_[k] = staged(draw_tile(array, load<uint64_t>(arguments_.data[k]), first, count_,
+                                     buffer(k), spare_, prefetcher));
+    }
+  }
+
+  void bind_terms() {
+    for (TileForm<T>& form : tile_.forms) form = {1, nullptr, nullptr};
+    TileTerm<T>* next = tile_.terms;
+    const double* scalars = arguments_.scalars;
+    for (const auto& [index, factor, source] : plan_.terms) {
+      TileForm<T>& form = tile_.forms[index];
+      if (!form.begin) form = {0, next, next};
+      TileTerm<T> term{{}, {}, T(scalars[0]), T(scalars[1]), 1};
+      scalars += 2;
+      if (factor >= 0) {
+        term.factor = streams_[factor];
+        if (!term.factor.data) term.offset += term.slope * uniforms_[factor];
+      }
+      if (source >= 0) {
+        term.source = streams_[source];
+        if (!term.source.data) term.gain = uniforms_[source];
+      }
+      if (term.factor.data || term.source.data) {
+        *next++ = term;
+        form.end = next;
+      } else {
+        form.constant += term.offset * term.gain;
+      }
+    }
+  }
+
+  void flush_outputs(int64_t tile) {
+    for (int k = plan_.operand_count; k < arrays_; ++k) {
+      const Array& array = plan_.arrays[k];
+      if (array.access != Access::kSummed) {
+        if (!direct(array)) scatter(array, address(k), count_, buffer(k));
+      } else if (plan_.tile_holds_groups) {
+        const int size = plan_.group_size;
+        int64_t group = first_element_ / size;
+        for (int i = 0; i < count_; i += size) {
+          write_sum(plan_, arguments_, k, group++, sum(buffer(k) + i, size));
+        }
+      } else {
+        tile_sums_[(k - plan_.operand_count) * plan_.tiles + tile] = sum(buffer(k), count_);
+      }
+    }
+  }
+
+  const Plan& plan_;
+  const Arguments& arguments_;
+  double* tile_sums_;
+  const int arrays_;
+  T* spare_;
+
+  int count_;
+  int64_t first_element_;
+  int64_t offsets_[kMaxArrays];
+  Stream streams_[kMaxArrays];
+  T uniforms_[kMaxArrays];
+  Tile<T> tile_;
+};
+
+double pairwise_sum(const double* values, int64_t count) {
+  if (count > 32) {
+    return pairwise_sum(values, count / 2) + pairwise_sum(values + count / 2, count - count / 2);
+  }
+  double total = 0;
+  for (int i = 0; i < count; ++i) total += values[i];
+  return total;
+}
+
+// Tiles are added in an order that the plan alone fixes, so threads cannot change a sum.
+void finish_sums(const Plan& plan, const Arguments& arguments, const double* tile_sums) {
+  const int64_t groups = plan.elements / plan.group_size, per_group = plan.tiles / groups;
+  for (size_t k = plan.operand_count; k < plan.arrays.size(); ++k, tile_sums += plan.tiles) {
+    if (plan.arrays[k].access != Access::kSummed) continue;
+    for (int64_t group = 0; group < groups; ++group) {
+      write_sum(plan, arguments, k, group, pairwise_sum(tile_sums + group * per_group, per_group));
+    }
+  }
+}
+
+template <class T>
+void run_tiles(const Plan& plan, const Arguments& arguments, double* tile_sums) {
+  const auto run_share = [&](int thread, int threads) {
+    Worker<T> worker(plan, arguments, tile_sums);
+    const int64_t end = plan.tiles * (thread + 1) / threads;
+    for (int64_t tile = plan.tiles * thread / threads; tile < end; ++tile) worker.run(tile);
+  };
+  const int64_t useful = plan.elements * (plan.draws_noise ? 4 : 1) / kElementsPerThread;
+  if (arguments.threads < 2 || useful < 2) return run_share(0, 1);
+    // Always torch's own team size: libgomp would otherwise end and restart pool threads.
+#pragma omp parallel num_threads(arguments.threads)
+  {
+    const int threads = std::min<int64_t>(omp_get_num_threads(), useful);
+    if (omp_get_thread_num() < threads) run_share(omp_get_thread_num(), threads);
+  }
+}
+
+}  // namespace
+
+void FM_ISA::run_fused(const Plan& plan, const Arguments& arguments) {
+  const bool sums_tiles = plan.has_sums && !plan.tile_holds_groups;
+  const std::unique_ptr<double[]> tile_sums(
+      sums_tiles ? new double[plan.results.size() * plan.tiles] : nullptr);
+  (plan.wide ? run_tiles<double> : run_tiles<float>)(plan, arguments, tile_sums.get());
+  if (sums_tiles) finish_sums(plan, arguments, tile_sums.get());
+}
+
+}  // namespace fm

@@ -1,0 +1,226 @@
+// A thin vector type over the compiler's extensions. This is the only file that names intrinsics.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define FM_INLINE inline __attribute__((always_inline))
+#define FM_LAMBDA __attribute__((always_inline))
+
+namespace fm {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * Lanes)));
+};
+template <class T, int Lanes = kLanes<T>>
+using Vec = typename VectorOf<T, Lanes>::type;
+
+using Floats = Vec<float>;
+using Ints = Vec<int32_t>;
+using Words = Vec<uint32_t>;
+using Longs = Vec<uint64_t>;
+using Shorts = Vec<uint16_t, kLanes<float>>;
+using Bytes = Vec<uint8_t, kLanes<float>>;
+
+template <class V>
+using Lane = std::remove_cv_t<std::remove_reference_t<decltype(std::declval<V>()[0])>>;
+template <class V>
+constexpr int kLanesOf = sizeof(V) / sizeof(Lane<V>);
+
+template <class V>
+FM_INLINE V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+FM_INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class V>
+FM_INLINE V splat(Lane<V> value) {
+  return value - V{};
+}
+
+template <class V>
+FM_INLINE V iota() {
+  V value{};
+  for (int i = 0; i < kLanesOf<V>; ++i) value[i] = i;
+  return value;
+}
+
+template <class V>
+FM_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+FM_INLINE V abs(V value) {
+  using Bits = decltype(value < value);
+  return (V)((Bits)value & ~(Bits)splat<V>(-0.0));
+}
+
+template <class V>
+FM_INLINE V sqrt(V value) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Floats>) return _mm512_maskz_sqrt_ps(-1, value);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Floats>) return _mm256_sqrt_ps(value);
+#elif defined(__x86_64__)
+  if constexpr (std::is_same_v<V, Floats>) return _mm_sqrt_ps(value);
+#elif defined(__aarch64__)
+  if constexpr (std::is_same_v<V, Floats>) return vsqrtq_f32(value);
+#endif
+  for (int i = 0; i < kLanesOf<V>; ++i) value[i] = __builtin_sqrt(value[i]);
+  return value;
+}
+
+// Lane i of the result is lane `Pick::lane(i, lanes)` of a followed by b.
+template <class Pick, class V, int... I>
+FM_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pick::lane(I, sizeof...(I))...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Pick::lane(I, sizeof...(I))...});
+#endif
+}
+
+template <class Pick, class V>
+FM_INLINE V shuffle(V a, V b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanesOf<V>>());
+}
+
+// a0 b0 a1 b1 ..., from the lower or the upper half of both.
+template <int Half>
+struct Interleave {
+  static constexpr int lane(int i, int lanes) { return Half * lanes / 2 + i / 2 + i % 2 * lanes; }
+};
+
+// a0 b0 a2 b2 ...
+struct EvenLanes {
+  static constexpr int lane(int i, int lanes) { return i / 2 * 2 + i % 2 * lanes; }
+};
+
+// a1 a0 a3 a2 ...
+struct SwapPairs {
+  static constexpr int lane(int i, int) { return i ^ 1; }
+};
+
+// The 64-bit product of each lane's low word and `factor`.
+FM_INLINE Longs multiply_low_words(Longs a, uint32_t factor) {
+#if defined(__AVX512F__)
+  return (Longs)_mm512_maskz_mul_epu32(-1, (__m512i)a, _mm512_set1_epi64(factor));
+#elif defined(__AVX2__)
+  return (Longs)_mm256_mul_epu32((__m256i)a, _mm256_set1_epi64x(factor));
+#elif defined(__x86_64__)
+  return (Longs)_mm_mul_epu32((__m128i)a, _mm_set1_epi64x(factor));
+#elif defined(__aarch64__)
+  return (Longs)vmull_n_u32(vmovn_u64((uint64x2_t)a), factor);
+#else
+  return (a & 0xFFFFFFFF) * factor;
+#endif
+}
+
+// GCC splits the generic widening and narrowing conversions into halves, hence the intrinsics.
+FM_INLINE Words widen(Shorts value) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)value);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)value);
+#else
+  return __builtin_convertvector(value, Words);
+#endif
+}
+
+FM_INLINE Words widen(Bytes value) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu8_epi32(-1, (__m128i)value);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)value));
+#else
+  return __builtin_convertvector(value, Words);
+#endif
+}
+
+// Each lane must fit in 16 bits.
+FM_INLINE Shorts narrow(Words value) {
+#if defined(__AVX512F__)
+  return (Shorts)_mm512_maskz_cvtepi32_epi16(-1, (__m512i)value);
+#elif defined(__AVX2__)
+  const __m256i words = (__m256i)value;
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128(words),
+                                  _mm256_extracti128_si256(words, 1));
+#else
+  return __builtin_convertvector(value, Shorts);
+#endif
+}
+
+FM_INLINE Floats from_bfloat16(Shorts bits) { return (Floats)(widen(bits) << 16); }
+
+FM_INLINE Shorts to_bfloat16(Floats value) {
+  const Words bits = (Words)value;
+  const Words nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return narrow(value == value ? nearest_even : splat<Words>(0x7FC0));
+}
+
+FM_INLINE Floats from_float16(Shorts bits) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(-1, (__m256i)bits);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)bits);
+#elif defined(__aarch64__)
+  return vcvt_f32_f16((float16x4_t)bits);
+#else
+  const Words word = widen(bits);
+  const Ints magnitude = (Ints)(word & 0x7FFF);
+  const Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0x1p-24f;
+  const Ints bias = magnitude >= 0x7C00 ? splat<Ints>(224 << 23) : splat<Ints>(112 << 23);
+  const Ints result = magnitude < 0x400 ? (Ints)subnormal : (magnitude << 13) + bias;
+  return (Floats)((Words)result | (word & 0x8000) << 16);
+#endif
+}
+
+FM_INLINE Shorts to_float16(Floats value) {
+#if defined(__AVX512F__)
+  return (Shorts)_mm512_maskz_cvtps_ph(-1, value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Shorts)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  return (Shorts)vcvt_f16_f32(value);
+#else
+  const Floats magnitude = abs(value);
+  const Words bits = (Words)magnitude;
+  // Floats from 0.5 up are 2^-24 apart, as half's subnormals are, so the addition rounds them.
+  const Words subnormal = (Words)(magnitude + 0.5f) - (126u << 23);
+  const Words normal = (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+  const Words special = value == value ? splat<Words>(0x7C00) : splat<Words>(0x7E00);
+  const Words result = magnitude < 0x1p-14f ? subnormal : magnitude < 65536.f ? normal : special;
+  return narrow(result | ((Words)value >> 16 & 0x8000));
+#endif
+}
+
+}  // namespace
+}  // namespace fm

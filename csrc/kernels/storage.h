@@ -1,0 +1,107 @@
+// Reading and writing stored dtypes as the arithmetic type T, by element and by vector.
+#pragma once
+
+#include "kernels/simd.h"
+#include "plan.h"
+
+namespace fm {
+namespace {
+
+struct Bfloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+// Calls `action` with `data` as a pointer to what `dtype` stores.
+template <class Action>
+FM_INLINE auto with_type(Dtype dtype, char* data, Action action) {
+  if (dtype == Dtype::kFloat32) return action(reinterpret_cast<float*>(data));
+  if (dtype == Dtype::kBfloat16) return action(reinterpret_cast<Bfloat16*>(data));
+  if (dtype == Dtype::kFloat16) return action(reinterpret_cast<Float16*>(data));
+  if (dtype == Dtype::kFloat64) return action(reinterpret_cast<double*>(data));
+  return action(reinterpret_cast<uint8_t*>(data));
+}
+
+template <class T>
+constexpr Dtype kDtypeOf = std::is_same_v<T, float> ? Dtype::kFloat32 : Dtype::kFloat64;
+
+FM_INLINE float read(const float* from) { return *from; }
+FM_INLINE double read(const double* from) { return *from; }
+FM_INLINE float read(const uint8_t* from) { return *from != 0; }
+FM_INLINE float read(const Float16* from) { return from_float16(Shorts{from->bits})[0]; }
+FM_INLINE float read(const Bfloat16* from) {
+  const uint32_t bits = uint32_t{from->bits} << 16;
+  return load<float>(&bits);
+}
+
+template <class Stored, class T>
+FM_INLINE void write(Stored* to, T value) {
+  if constexpr (std::is_same_v<Stored, Bfloat16>) {
+    to->bits = to_bfloat16(Floats{float(value)})[0];
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    to->bits = to_float16(Floats{float(value)})[0];
+  } else {
+    *to = value;
+  }
+}
+
+template <class T, class Stored>
+FM_INLINE Vec<T> read_vector(const Stored* from) {
+  if constexpr (std::is_floating_point_v<Stored>) {
+    return __builtin_convertvector(load<Vec<Stored, kLanes<T>>>(from), Vec<T>);
+  } else if constexpr (std::is_same_v<T, double>) {
+    Vec<T> value{};
+    for (int i = 0; i < kLanes<T>; ++i) value[i] = read(from + i);
+    return value;
+  } else if constexpr (std::is_same_v<Stored, Bfloat16>) {
+    return from_bfloat16(load<Shorts>(from));
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    return from_float16(load<Shorts>(from));
+  } else {
+    return widen(load<Bytes>(from)) != 0 ? splat<Floats>(1) : Floats{};
+  }
+}
+
+template <class Stored, class V>
+FM_INLINE void write_vector(Stored* to, V value) {
+  if constexpr (std::is_floating_point_v<Stored>) {
+    store(to, __builtin_convertvector(value, Vec<Stored, kLanesOf<V>>));
+  } else if constexpr (std::is_same_v<V, Floats> && std::is_same_v<Stored, Bfloat16>) {
+    store(to, to_bfloat16(value));
+  } else if constexpr (std::is_same_v<V, Floats> && std::is_same_v<Stored, Float16>) {
+    store(to, to_float16(value));
+  } else {
+    for (int i = 0; i < kLanesOf<V>; ++i) write(to + i, value[i]);
+  }
+}
+
+// Consecutive elements, in an array itself or in a staging buffer.
+struct Stream {
+  char* data;
+  Dtype dtype;
+};
+
+// Streams hold T, or beside float one of the narrower dtypes. Anything else is staged, which keeps
+// rare conversions out of the inner loop.
+template <class T>
+constexpr bool streams_directly(Dtype dtype) {
+  return (dtype == Dtype::kFloat64) == std::is_same_v<T, double>;
+}
+
+template <class T, class Action>
+FM_INLINE void with_stream(Stream stream, Action action) {
+  if (std::is_same_v<T, double> || stream.dtype == Dtype::kFloat32) {
+    action(reinterpret_cast<T*>(stream.data));
+  } else if (stream.dtype == Dtype::kBfloat16) {
+    action(reinterpret_cast<Bfloat16*>(stream.data));
+  } else if (stream.dtype == Dtype::kFloat16) {
+    action(reinterpret_cast<Float16*>(stream.data));
+  } else {
+    action(reinterpret_cast<uint8_t*>(stream.data));
+  }
+}
+
+}  // namespace
+}  // namespace fm

@@ -1,0 +1,133 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <stdexcept>
+
+namespace fm {
+namespace {
+
+// Tiles that are a multiple of this have no partial block on any instruction set.
+constexpr int kWidestBlock = 64;
+// Below this length, a vector copy per run loses to a plain gather.
+constexpr int kShortestRun = 16;
+
+int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+int64_t product(const std::vector<int64_t>& sizes, int first, int last) {
+  return std::accumulate(sizes.begin() + first, sizes.begin() + last, int64_t{1},
+                         std::multiplies<>());
+}
+
+std::vector<CounterMap> map_counters(const std::vector<int64_t>& offsets) {
+  std::vector<int> order(offsets.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int a, int b) { return offsets[a] < offsets[b]; });
+  std::vector<CounterMap> maps(4);
+  for (int phase = 0; phase < 4; ++phase) {
+    auto& [counters, places] = maps[phase];
+    places.resize(offsets.size());
+    for (int element : order) {
+      const uint64_t index = offsets[element] + phase;
+      if (counters.empty() || counters.back() != index / 4) counters.push_back(index / 4);
+      places[element] = 4 * (counters.size() - 1) + index % 4;
+    }
+    counters.resize(ceil_div(counters.size(), kWidestBlock / 2) * (kWidestBlock / 2));
+  }
+  return maps;
+}
+
+}  // namespace
+
+Plan::Plan(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
+           const std::vector<ArraySpec>& array_specs,
+           const std::vector<std::array<int, 3>>& term_specs, std::vector<int> results_)
+    : formula(static_cast<Formula>(formula)),
+      wide(wide),
+      sizes(std::move(sizes_)),
+      results(std::move(results_)),
+      operand_count(array_specs.size() - results.size()) {
+  if (array_specs.size() > kMaxArrays || term_specs.size() > kMaxTerms) {
+    throw std::invalid_argument("too many operands or terms for one pass");
+  }
+  const int rank = sizes.size();
+  elements = product(sizes, 0, rank);
+  group_size = product(sizes, kept, rank);
+  choose_tile();
+  tile_holds_groups = split < kept;
+
+  std::vector<bool> used(array_specs.size());
+  for (const auto& [form, factor, source] : term_specs) {
+    terms.push_back({form, factor, source});
+    form_count = form + 1;
+    if (factor >= 0) used.at(factor) = true;
+    if (source >= 0) used.at(source) = true;
+  }
+  for (const auto& [dtype, strides] : array_specs) {
+    const int index = arrays.size();
+    Array& array = arrays.emplace_back(Array{static_cast<Dtype>(dtype), strides});
+    if (strides.empty()) {
+      array.access = Access::kSummed;
+      array.strides.resize(rank);
+      has_sums = true;
+    } else if (used[index] || index >= operand_count) {
+      choose_access(array);
+      draws_noise |= array.dtype == Dtype::kNoise;
+    }
+  }
+}
+
+void Plan::choose_tile() {
+  split = sizes.size() - 1;
+  while (split > 0 && inner * sizes[split] < kMinTile) inner *= sizes[split--];
+  const int most = kMaxTile / inner;
+  const int whole_blocks = kWidestBlock / std::gcd(inner, kWidestBlock);
+  chunk = std::min<int64_t>(sizes[split], most < whole_blocks ? most : most - most % whole_blocks);
+  chunks = ceil_div(sizes[split], chunk);
+  tiles = product(sizes, 0, split) * chunks;
+}
+
+// The offset of each position of a tile's axes up to `last_axis`, in the tile's order.
+std::vector<int64_t> Plan::tile_offsets(const Array& array, int last_axis) const {
+  std::vector<int64_t> offsets{0};
+  for (int axis = last_axis; axis >= split; --axis) {
+    const size_t later = offsets.size();
+    offsets.resize(later * (axis == split ? chunk : sizes[axis]));
+    for (size_t i = later; i < offsets.size(); ++i) {
+      offsets[i] = offsets[i - later] + array.strides[axis];
+    }
+  }
+  return offsets;
+}
+
+void Plan::choose_access(Array& array) const {
+  const int last_axis = sizes.size() - 1;
+  const int64_t step = sizes.back() == 1 ? 1 : array.strides.back();
+  int axis = last_axis;
+  int64_t run = 1;
+  while (axis >= split && (sizes[axis] == 1 || array.strides[axis] == run * step)) {
+    run *= sizes[axis--];
+  }
+  const bool one_run = axis < split;
+  const bool noise = array.dtype == Dtype::kNoise;
+
+  if (one_run && step == 1) {
+    array.access = Access::kDense;
+  } else if (noise) {
+    array.access = Access::kScattered;
+    array.counter_maps = map_counters(tile_offsets(array, last_axis));
+  } else if (one_run && step == 0) {
+    array.access = Access::kUniform;
+  } else if (step == 0 || (step == 1 && run >= kShortestRun)) {
+    array.access = step == 0 ? Access::kRepeats : Access::kRuns;
+    array.run = run;
+    array.starts = tile_offsets(array, axis);
+  } else {
+    array.access = Access::kScattered;
+    array.starts = tile_offsets(array, last_axis);
+  }
+}
+
+}  // namespace fm

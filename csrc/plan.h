@@ -1,0 +1,107 @@
+// How one fused pass walks memory. A plan depends on shapes, strides and dtypes but not on data,
+// so it is made once and run many times, by any instruction set.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+namespace fm {
+
+// Both orders match fmkernels/backends/call.py.
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat64, kBool, kNoise };
+enum class Formula { kCombine, kSquared, kAbsolute, kHuber };
+
+constexpr int kMaxArrays = 40;
+constexpr int kMaxForms = 6;
+constexpr int kMaxTerms = 48;
+
+// A tile is the unit of work: small enough for its staged operands to stay in L1.
+constexpr int kMaxTile = 2048;
+// Shorter rows share a tile.
+constexpr int kMinTile = 512;
+
+constexpr int element_size(Dtype dtype) {
+  constexpr int kSizes[] = {4, 2, 2, 8, 1, 0};
+  return kSizes[static_cast<int>(dtype)];
+}
+
+// Where the elements of a tile lie in one array.
+enum class Access {
+  kUnused,
+  kUniform,    // one value for the whole tile
+  kDense,      // consecutive
+  kRepeats,    // each of `starts` gives `run` equal values
+  kRuns,       // each of `starts` begins `run` consecutive values
+  kScattered,  // `starts` lists every element
+  kSummed,     // an output that is added up
+};
+
+// The Philox counters that a scattered tile needs, relative to its first, and the place of each
+// element among their outputs.
+struct CounterMap {
+  std::vector<uint64_t> counters;
+  std::vector<int> places;
+};
+
+// An operand or an output. The strides of noise count logical indices.
+struct Array {
+  Dtype dtype;
+  std::vector<int64_t> strides;
+  Access access = Access::kUnused;
+  int run = 1;
+  std::vector<int64_t> starts;
+  std::vector<CounterMap> counter_maps;  // by the tile's first logical index, modulo four
+};
+
+// Adds (offset + slope * factor) * source to a form. Operand -1 is absent.
+struct Term {
+  int form, factor, source;
+};
+
+struct Plan {
+  using ArraySpec = std::pair<int, std::vector<int64_t>>;
+
+  // `arrays` lists the operands, then an output for each of `results`. An output without strides
+  // is summed over all but the first `kept` of `sizes`.
+  Plan(int formula, bool wide, std::vector<int64_t> sizes, int kept,
+       const std::vector<ArraySpec>& arrays, const std::vector<std::array<int, 3>>& terms,
+       std::vector<int> results);
+
+  Formula formula;
+  bool wide;  // arithmetic in double
+  std::vector<int64_t> sizes;
+  std::vector<Array> arrays;
+  std::vector<Term> terms;  // ordered by form
+  std::vector<int> results;
+  int operand_count;
+  int form_count = 0;
+  bool draws_noise = false;
+  bool has_sums = false;
+
+  // A tile is `chunk` steps along axis `split`, with all `inner` elements of the later axes.
+  int split;
+  int chunk;
+  int inner = 1;
+  int64_t chunks;  // along `split`
+  int64_t tiles;
+  int64_t elements;
+  int64_t group_size;  // elements in each sum
+  bool tile_holds_groups;
+
+ private:
+  void choose_tile();
+  void choose_access(Array& array) const;
+  std::vector<int64_t> tile_offsets(const Array& array, int last_axis) const;
+};
+
+// What changes from one run of a plan to the next.
+struct Arguments {
+  char* data[kMaxArrays];         // for noise, the address of its seed
+  int64_t first_index[kMaxArrays];  // of noise
+  double scalars[2 * kMaxTerms];  // offset and slope of each term
+  double divisor;                 // of sums
+  int threads;
+};
+
+}  // namespace fm

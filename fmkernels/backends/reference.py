@@ -1,0 +1,121 @@
+"""Every formula in plain, differentiable torch: the specification of the fused kernels.
+
+It also serves devices that have no kernels, `torch.func` transforms and second derivatives.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fmkernels.backends import reference_noise
+from fmkernels.backends.call import (
+    ABSENT,
+    CONSTANT,
+    DERIVATIVE,
+    DTYPES,
+    MASK,
+    RESIDUAL,
+    UPSTREAM,
+    VALUE,
+    WEIGHT,
+    Call,
+    aligned,
+    grouped,
+)
+
+
+def prepare(call: Call, operands: list[Tensor], outputs: list[Tensor]) -> Callable[..., None]:
+    def run(call: Call, operands: list[Tensor], outputs: list[Tensor], fresh: bool) -> None:
+        for output, value in zip(outputs, evaluate(call, operands)):
+            output.copy_(value)
+
+    return run
+
+
+def evaluate(call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
+    lead = operands[0]
+    forms = _Forms(call, operands)
+    outputs = []
+    for result, code, summed in grouped(call.outputs, 3):
+        value = _RESULTS[call.formula](forms, result)
+        if value.shape != lead.shape:
+            value = value.expand(lead.shape).clone()
+        if summed:
+            # The extra axis keeps the list from being empty, which to torch means every axis.
+            axes = list(range(call.keep, lead.ndim + 1))
+            exact = forms.dtype if lead.device.type == "mps" else torch.float64
+            value = value[..., None].sum(axes, dtype=exact) / call.divisor
+        outputs.append(value.to(DTYPES[code]))
+    return outputs
+
+
+class _Forms:
+    def __init__(self, call: Call, operands: Sequence[Tensor]) -> None:
+        lead = operands[0]
+        self.call = call
+        self.dtype = torch.float64 if call.is_wide(operands) else torch.float32
+        self.one = torch.ones((), dtype=self.dtype, device=lead.device)
+        self.values = [aligned(operand, lead.ndim).to(self.dtype) for operand in operands]
+        for (index, strides), first in zip(call.noise_strides(lead.ndim).items(), call.first_indices):
+            seed = operands[index]
+            self.values[index] = reference_noise.draw(seed, first, lead.shape, strides, self.dtype)
+
+    def get(self, wanted: int, selected: Tensor | None = None) -> Tensor:
+        """One form. Operands are cleared outside `selected`, so NaN there reaches no gradient."""
+
+        def value(index: int) -> Tensor:
+            return self.values[index] if selected is None else self.values[index].where(selected, 0)
+
+        total = None
+        terms = zip(grouped(self.call.terms, 3), grouped(self.call.scalars, 2))
+        for (form, factor, source), (offset, slope) in terms:
+            if form == wanted:
+                coefficient = offset if factor == ABSENT else offset + slope * value(factor)
+                term = coefficient * (self.one if source == ABSENT else value(source))
+                total = term if total is None else total + term
+        return self.one if total is None else total
+
+
+def _combine(forms: _Forms, result: int) -> Tensor:
+    return forms.get(result)
+
+
+def _squared(residual: Tensor, constant: Tensor, result: int) -> Tensor:
+    return residual * residual if result == VALUE else 2 * residual
+
+
+def _absolute(residual: Tensor, constant: Tensor, result: int) -> Tensor:
+    return residual.abs() if result == VALUE else residual.sign()
+
+
+def _huber(residual: Tensor, constant: Tensor, result: int) -> Tensor:
+    """2c (√(r² + c²) − c), rearranged where that difference would cancel."""
+    square = residual * residual
+    under_root = square + constant * constant
+    root = under_root.where(under_root != 0, 1).sqrt()
+    if result != VALUE:
+        return 2 * constant * residual / root
+    large = square >= constant * constant
+    return 2 * constant * torch.where(large, root - constant, square / (root + constant))
+
+
+def _loss(penalty: Callable[[Tensor, Tensor, int], Tensor]) -> Callable[[_Forms, int], Tensor]:
+    def formula(forms: _Forms, result: int) -> Tensor:
+        mask = forms.get(MASK)
+        selected = mask != 0 if MASK in forms.call.terms[::3] else None
+        value = penalty(forms.get(RESIDUAL, selected), forms.get(CONSTANT, selected), result)
+        if result != VALUE:
+            value = value * forms.get(DERIVATIVE, selected)
+        value = value * (forms.get(WEIGHT, selected) * mask * forms.get(UPSTREAM, selected))
+        return value if selected is None else value.where(selected, 0)
+
+    return formula
+
+
+_RESULTS: dict[str, Callable[[_Forms, int], Tensor]] = {
+    "combine": _combine,
+    "squared": _loss(_squared),
+    "absolute": _loss(_absolute),
+    "huber": _loss(_huber),
+}

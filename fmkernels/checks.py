@@ -1,0 +1,106 @@
+"""Argument checks for the public functions. They read no tensor's values, so they never sync."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmkernels.ops import Affine, Coefficient
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def check_data(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+
+
+def check_matches(name: str, value: Any, like_name: str, like: Tensor) -> None:
+    """`value`, a tensor or noise, has the shape and the device of `like`."""
+    if value.shape != like.shape:
+        raise ValueError(
+            f"{name} has shape {list(value.shape)}, but {like_name} has shape {list(like.shape)}"
+        )
+    if value.device != like.device:
+        raise ValueError(f"{name} is on {value.device}, but {like_name} is on {like.device}")
+
+
+def check_data_like(name: str, tensor: Any, like_name: str, like: Tensor) -> None:
+    check_data(name, tensor)
+    check_matches(name, tensor, like_name, like)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def check_number(
+    name: str,
+    value: Any,
+    low: float = -math.inf,
+    high: float = math.inf,
+    *,
+    above: float = -math.inf,
+) -> None:
+    """`value` is a finite number in [low, high] and greater than `above`."""
+    if not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not (low <= value <= high and above < value < math.inf):
+        lower = f"({above:g}" if above >= low else f"[{low:g}"
+        upper = "inf)" if high == math.inf else f"{high:g}]"
+        raise ValueError(f"{name} must lie in {lower}, {upper}, got {value}")
+
+
+def check_count(name: str, value: Any, low: int = 1) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if value < low:
+        raise ValueError(f"{name} must be at least {low}, got {value}")
+
+
+def leading_tensor(name: str, tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor` on `like`'s device, if it aligns with `like`'s leading axes."""
+    shape, full = tensor.shape, like.shape
+    if len(shape) == len(full):
+        fits = all(size == 1 or size == length for size, length in zip(shape, full))  # noqa: SIM109
+    else:
+        fits = len(shape) <= 2 and shape == full[: len(shape)]
+    if not fits:
+        raise ValueError(
+            f"{name} has shape {list(shape)}, which does not align with the leading axes of "
+            f"{list(full)}: give a scalar, [B], [B, L], or the full rank with ones"
+        )
+    if tensor.device == like.device:
+        return tensor
+    if shape or not tensor.is_cpu:
+        raise ValueError(f"{name} is on {tensor.device}, but the data is on {like.device}")
+    return tensor.to(like.device, non_blocking=True)
+
+
+def as_coefficient(name: str, value: Any, like: Tensor) -> Coefficient:
+    """A number, or a floating tensor along `like`'s leading axes, never rounded to half."""
+    if isinstance(value, Tensor):
+        check_data(name, value)
+        tensor = leading_tensor(name, value, like)
+        dtype = arithmetic_dtype(like.dtype)
+        if tensor.dtype is not dtype and tensor.dtype is not torch.float64:
+            tensor = tensor.to(dtype)
+        return Affine(tensor)
+    if not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{name} must be a number or a tensor, got {type(value).__name__}")
+    if torch.compiler.is_compiling():
+        # As an op's argument, each new value would compile again; a product stays symbolic.
+        return Affine(like.new_ones((), dtype=arithmetic_dtype(like.dtype)) * value)
+    return float(value)

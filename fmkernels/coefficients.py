@@ -1,0 +1,55 @@
+"""Functions of coefficients. A coefficient is a Python number, or `Affine` in a small tensor.
+
+Paths, conversions and solvers are written once over these, and so run on the host for numbers and
+on the device, differentiably, for tensors.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fmkernels.ops import Affine, Coefficient
+
+
+def value_of(x: Coefficient) -> Tensor | float:
+    return x.tensor() if isinstance(x, Affine) else x
+
+
+def _elementwise(
+    on_number: Callable[[float], float], on_tensor: Callable[[Tensor], Tensor]
+) -> Callable[[Coefficient], Coefficient]:
+    def function(x: Coefficient) -> Coefficient:
+        return Affine(on_tensor(x.tensor())) if isinstance(x, Affine) else on_number(x)
+
+    return function
+
+
+sin = _elementwise(math.sin, torch.sin)
+exp = _elementwise(math.exp, torch.exp)
+expm1 = _elementwise(math.expm1, torch.expm1)
+sqrt = _elementwise(lambda x: math.sqrt(x) if x >= 0 else math.nan, torch.sqrt)
+reciprocal = _elementwise(lambda x: 1 / x if x != 0 else math.inf, torch.reciprocal)
+
+
+def power(x: Coefficient, exponent: float) -> Coefficient:
+    return Affine(x.tensor() ** exponent) if isinstance(x, Affine) else x**exponent
+
+
+def at_least(x: Coefficient, floor: float) -> Coefficient:
+    return Affine(x.tensor().clamp_min(floor)) if isinstance(x, Affine) else max(x, floor)
+
+
+def at_most(x: Coefficient, ceiling: float) -> Coefficient:
+    return Affine(x.tensor().clamp_max(ceiling)) if isinstance(x, Affine) else min(x, ceiling)
+
+
+def is_zero(x: Coefficient) -> bool:
+    """True where that is known without reading a tensor."""
+    return not isinstance(x, Affine) and x == 0
+
+
+def evaluated(x: Coefficient) -> Coefficient:
+    """The same value, computed now: scaling 1 − t lazily would lose its exactness near t = 1."""
+    return Affine(x.tensor()) if isinstance(x, Affine) else x

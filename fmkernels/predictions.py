@@ -1,0 +1,123 @@
+"""The four prediction types, as targets and as conversions of one another.
+
+Velocity, data and noise are each p x1 + q x0, as x_t is, so any one of them and x_t give the others
+by a 2 x 2 solve. The score is the noise over −β. On a path with a noise term γ z, "noise" is z and
+the score is −z/γ.
+"""
+
+from torch import Tensor
+
+from fmkernels import coefficients as cf
+from fmkernels import ops
+from fmkernels.checks import check_choice, check_data, check_data_like, check_number
+from fmkernels.ops import Coefficient, Form, Source
+from fmkernels.paths import LINEAR, Path, Schedule, as_time
+
+PREDICTIONS = ("velocity", "data", "noise", "score")
+
+
+def convert(
+    y: Tensor,
+    x_t: Tensor,
+    t: float | Tensor,
+    *,
+    source: str,
+    to: str,
+    path: Path = LINEAR,
+    floor: float = 0.0,
+) -> Tensor:
+    """The prediction `y` of type `source` as type `to`, in `x_t`'s dtype and memory format.
+
+    The result is a y + b x_t. `floor` is a lower bound on the denominators of a and b.
+    """
+    check_data("x_t", x_t)
+    check_data_like("y", y, "x_t", x_t)
+    check_choice("source", source, PREDICTIONS)
+    check_choice("to", to, PREDICTIONS)
+    check_number("floor", floor, 0)
+    time = as_time(path, t, x_t)
+    gain, state_gain = conversion(source, to, path.schedule(time), floor)
+    return ops.combine(x_t, [(gain, y)] if cf.is_zero(state_gain) else [(gain, y), (state_gain, x_t)])
+
+
+def conversion(
+    source: str, to: str, s: Schedule, floor: float = 0.0
+) -> tuple[Coefficient, Coefficient]:
+    """The a and b for which the prediction `to` is a y + b x_t."""
+    if source == to:
+        return 1.0, 0.0
+    if source == "score":
+        gain, state_gain = conversion("noise", to, s, floor)
+        return gain * -noise_scale(s), state_gain
+    if to == "score":
+        gain, state_gain = conversion(source, "noise", s, floor)
+        inverse = -_floored_reciprocal(noise_scale(s), floor)
+        return gain * inverse, state_gain * inverse
+
+    beta, rows = _marginal_rows(s)
+    (p, q), (to_p, to_q) = rows[source], rows[to]
+    sign = {"velocity": s.direction, "data": 1.0, "noise": -1.0}[source]
+    inverse = sign * _floored_reciprocal(sign * (p * beta - q * s.alpha), floor)
+    return (to_p * beta - to_q * s.alpha) * inverse, (p * to_q - q * to_p) * inverse
+
+
+def noise_scale(s: Schedule) -> Coefficient:
+    """The scale in x_t of the noise that "noise" and "score" refer to."""
+    return s.beta if cf.is_zero(s.gamma) else s.gamma
+
+
+def state_form(s: Schedule, x0: Source, x1: Tensor, z: Source | None) -> Form:
+    form = [(s.alpha, x1), (s.beta, x0)]
+    return form if z is None else [*form, (s.gamma, z)]
+
+
+def target_form(
+    kind: str, s: Schedule, x0: Source, x1: Tensor, z: Source | None, gain: Coefficient = 1.0
+) -> Form:
+    """`gain` times the regression target for a prediction of this kind."""
+    if kind == "data":
+        return [(gain, x1)]
+    if kind == "velocity":
+        form = [(gain * s.alpha_dot, x1), (gain * s.beta_dot, x0)]
+        return form if z is None or cf.is_zero(s.gamma_dot) else [*form, (gain * s.gamma_dot, z)]
+    if kind == "score":
+        gain = -gain * cf.reciprocal(noise_scale(s))
+    return [(gain, x0 if z is None else z)]
+
+
+def residual_form(
+    pred: Tensor,
+    predict: str,
+    space: str,
+    s: Schedule,
+    x0: Source,
+    x1: Tensor,
+    z: Source | None,
+    floor: float,
+) -> Form:
+    """The error of `pred` in `space`.
+
+    A conversion adds the same multiple of x_t to the prediction and to the target, so only its gain
+    remains. A score is taken to noise first, which cancels its pole where the space does.
+    """
+    if predict == "score":
+        gain = conversion("noise", space, s, floor)[0]
+        return [(gain * -noise_scale(s), pred), *target_form("noise", s, x0, x1, z, -gain)]
+    gain = conversion(predict, space, s, floor)[0]
+    return [(gain, pred), *target_form(predict, s, x0, x1, z, -gain)]
+
+
+def _marginal_rows(s: Schedule) -> tuple[Coefficient, dict[str, tuple[Coefficient, Coefficient]]]:
+    """β, and each type's (p, q). For a normal x0, β x0 + γ z acts as one noise of larger scale."""
+    beta, beta_dot = s.beta, s.beta_dot
+    noise_share: Coefficient = 1.0
+    if not cf.is_zero(s.gamma):
+        beta = cf.sqrt(s.beta * s.beta + s.gamma * s.gamma)
+        inverse = cf.reciprocal(beta)
+        beta_dot = (s.beta * s.beta_dot + s.gamma * s.gamma_dot) * inverse
+        noise_share = s.gamma * inverse
+    return beta, {"velocity": (s.alpha_dot, beta_dot), "data": (1.0, 0.0), "noise": (0.0, noise_share)}
+
+
+def _floored_reciprocal(x: Coefficient, floor: float) -> Coefficient:
+    return cf.reciprocal(cf.at_least(x, floor) if floor else x)
