@@ -1,7 +1,6 @@
 // The Python module. It trusts the sizes and strides that fmkernels/backends has checked.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <sys/mman.h>
 
 #include "instruction_sets.h"
 
@@ -10,18 +9,8 @@ namespace py = pybind11;
 namespace fm {
 namespace {
 
-constexpr uintptr_t kHugePage = 2 << 20;
 // Shorter passes end sooner than another thread could use the GIL.
 constexpr int64_t kElementsToReleaseGil = 8192;
-
-// Page faults on a fresh large output cost several times the pass itself; huge pages take few.
-void advise_huge_pages(char* data, int64_t bytes) {
-#if defined(MADV_HUGEPAGE)
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage, end = (start + bytes) & -kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 char* data_pointer(py::handle tensor) {
   static const py::handle name = py::str("data_ptr").release();
@@ -42,6 +31,7 @@ void run(const Plan& plan, const py::list& operands, const py::list& outputs,
   }
   Arguments arguments;
   arguments.divisor = divisor;
+  arguments.fresh = fresh;
   arguments.threads = threads;
   int index = 0, noises = 0;
   for (py::handle operand : operands) {
@@ -52,14 +42,7 @@ void run(const Plan& plan, const py::list& operands, const py::list& outputs,
     }
     ++index;
   }
-  for (py::handle output : outputs) {
-    const Array& array = plan.arrays[index];
-    arguments.data[index] = data_pointer(output);
-    if (fresh && array.access != Access::kSummed) {
-      advise_huge_pages(arguments.data[index], plan.elements * element_size(array.dtype));
-    }
-    ++index;
-  }
+  for (py::handle output : outputs) arguments.data[index++] = data_pointer(output);
   double* next = arguments.scalars;
   for (py::handle scalar : scalars) *next++ = scalar.cast<double>();
 

@@ -101,6 +101,7 @@ struct Arguments {
   int64_t first_index[kMaxArrays];  // of noise
   double scalars[2 * kMaxTerms];  // offset and slope of each term
   double divisor;                 // of sums
+  bool fresh;  // the outputs are dense and were just allocated
   int threads;
 };
 

@@ -1,5 +1,6 @@
 """Weighted, masked regression losses. The target, the error and the reduction are one pass."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fmkernels import ops
 from fmkernels.checks import (
+    arithmetic_dtype,
     as_coefficient,
     check_choice,
     check_data,
@@ -15,11 +17,11 @@ from fmkernels.checks import (
     check_number,
     leading_tensor,
 )
-from fmkernels.interpolation import checked_schedule
 from fmkernels.noise import Noise
 from fmkernels.ops import Coefficient, Form
-from fmkernels.paths import LINEAR, Path, Schedule, as_time
-from fmkernels.predictions import PREDICTIONS, residual_form
+from fmkernels.path_point import path_point
+from fmkernels.paths import LINEAR, Path, Schedule
+from fmkernels.predictions import PREDICTIONS
 from fmkernels.weightings import Weighting
 
 REDUCTIONS = ("mean", "sum", "sample", "none")
@@ -66,10 +68,10 @@ def cfm_loss(
 
     `regression_loss` describes the rest. Here `weight` may also be a weighting of time.
     """
-    check_choice("predict", predict, PREDICTIONS)
-    schedule, z = checked_schedule(x0, x1, t, path, noise)
-    point = PathPoint(x0, x1, z, path, as_time(path, t, x1), schedule, predict)
-    return point.loss(pred, space, weight, mask, reduction, penalty, denominator, floor)
+    lowered = lower_cfm_loss(
+        pred, x0, x1, t, path, noise, None, None, predict, space, floor, weight, mask, reduction, penalty
+    )
+    return run_loss(lowered, mask, reduction, denominator)
 
 
 def regression_loss(
@@ -92,72 +94,77 @@ def regression_loss(
         penalty: "squared", "absolute" or `PseudoHuber(c)`.
         denominator: What "mean" divides by instead, such as a count over all ranks.
     """
-    check_data("pred", pred)
-    check_data_like("target", target, "pred", pred)
-    residual = ((1.0, pred), (-1.0, target))
-    scale = None if weight is None else _as_weight(weight, pred)
-    return _reduce(pred, residual, scale, mask, reduction, penalty, denominator)
+    lowered = _lower_regression_loss(pred, target, weight, mask, reduction, penalty)
+    return run_loss(lowered, mask, reduction, denominator)
 
 
-@dataclass(slots=True)
-class PathPoint:
-    """Checked end points, noise and time: all that a target depends on."""
-
-    x0: Tensor | Noise
-    x1: Tensor
-    z: Tensor | Noise | None
-    path: Path
-    time: Coefficient
-    schedule: Schedule
-    predict: str
-
-    def loss(
-        self,
-        pred: Tensor,
-        space: str | None,
-        weight: float | Tensor | Weighting | None,
-        mask: Tensor | None,
-        reduction: str,
-        penalty: str | PseudoHuber,
-        denominator: float | Tensor | None,
-        floor: float,
-    ) -> Tensor:
-        x1, schedule = self.x1, self.schedule
-        check_data_like("pred", pred, "x1", x1)
-        if space is None:
-            space = self.predict
-        else:
-            check_choice("space", space, PREDICTIONS)
-        if floor != 0:
-            check_number("floor", floor, 0)
-        if weight is None:
-            scale = None
-        elif isinstance(weight, Weighting):
-            scale = weight.weight(self.path.noise_level(self.time), schedule, space)
-        else:
-            scale = _as_weight(weight, x1)
-        residual = residual_form(pred, self.predict, space, schedule, self.x0, x1, self.z, floor)
-        wide = x1.dtype is torch.float64
-        return _reduce(pred, residual, scale, mask, reduction, penalty, denominator, wide)
-
-
-def _reduce(
+@ops.memoized
+def lower_cfm_loss(
     pred: Tensor,
-    residual: Form,
-    weight: Coefficient | None,
+    x0: Tensor | Noise,
+    x1: Tensor,
+    t: float | Tensor,
+    path: Path,
+    noise: Tensor | Noise | None,
+    schedule: Schedule | None,
+    kept_target: Tensor | None,
+    predict: str,
+    space: str | None,
+    floor: float,
+    weight: float | Tensor | Weighting | None,
     mask: Tensor | None,
     reduction: str,
     penalty: str | PseudoHuber,
-    denominator: float | Tensor | None,
-    wide: bool = False,
-) -> Tensor:
+) -> ops.Lowered:
+    check_choice("predict", predict, PREDICTIONS)
+    space = predict if space is None else space
+    check_choice("space", space, PREDICTIONS)
+    check_number("floor", floor, 0)
+    point = path_point(x0, x1, t, path, noise, schedule)
+    check_data_like("pred", pred, "x1", x1)
+    if isinstance(weight, Weighting):
+        scale = weight.weight(path.noise_level(point.time), point.schedule, space)
+    else:
+        scale = _as_weight(weight, x1)
+    residual = point.error(pred, predict, space, floor, kept_target)
+    call, operands = _lower_loss(pred, residual, scale, mask, reduction, penalty, x1.dtype)
+    # At most one tensor of this size is held for the backward pass.
+    call.may_hold_gradient = call.may_hold_gradient and kept_target is None
+    return call, operands
+
+
+@ops.memoized
+def _lower_regression_loss(
+    pred: Tensor,
+    target: Tensor,
+    weight: float | Tensor | None,
+    mask: Tensor | None,
+    reduction: str,
+    penalty: str | PseudoHuber,
+) -> ops.Lowered:
+    check_data("pred", pred)
+    check_data_like("target", target, "pred", pred)
+    residual = ((1.0, pred), (-1.0, target))
+    return _lower_loss(pred, residual, _as_weight(weight, pred), mask, reduction, penalty, target.dtype)
+
+
+def _lower_loss(
+    pred: Tensor,
+    residual: Form,
+    weight: Coefficient,
+    mask: Tensor | None,
+    reduction: str,
+    penalty: str | PseudoHuber,
+    data_dtype: torch.dtype,
+) -> ops.Lowered:
     check_choice("reduction", reduction, REDUCTIONS)
     if reduction == "sample" and pred.ndim == 0:
         raise ValueError('reduction "sample" needs a batch axis, but pred is a scalar')
-    forms: list[Form] = [residual, () if weight is None else ((weight, None),)]
-    if mask is not None:
-        mask = _as_mask(mask, pred)
-    forms.append(() if mask is None else ((1.0, mask),))
+    forms: list[Form] = [
+        residual,
+        () if not isinstance(weight, ops.Affine) and weight == 1 else ((weight, None),),
+        () if mask is None else ((1.0, _as_mask(mask, pred)),),
+    ]
     if isinstance(penalty, PseudoHuber):
         formula = "huber"
         forms.append(((as_coefficient("c", penalty.c, pred), None),))
@@ -165,48 +172,48 @@ def _reduce(
         formula = penalty
     else:
         raise ValueError(f"penalty must be squared, absolute or PseudoHuber(c); got {penalty!r}")
-    if denominator is not None:
-        denominator = _as_denominator(denominator, reduction, pred)
-    for _, source in residual:
-        wide = wide or (isinstance(source, Tensor) and source.dtype is torch.float64)
-    dtype = torch.float64 if wide else torch.float32
 
+    dtype = torch.float64 if pred.dtype is torch.float64 else arithmetic_dtype(data_dtype)
     if reduction == "none":
-        return ops.evaluate(formula, pred, forms, ops.stored(0, dtype))[0]
+        return ops.lower(formula, pred, forms, ops.stored(0, dtype))
     keep = 1 if reduction == "sample" else 0
-    divisor, count = _divisors(pred, mask, reduction, denominator, keep, dtype)
-    if count is not None and count.ndim == 0 and ops.is_readable(count):
-        divisor, count = divisor * (count.item() or 1), None
-    (loss,) = ops.evaluate(formula, pred, forms, ops.summed(0, dtype), keep, divisor)
-    return loss if count is None else loss / count.where(count != 0, 1).to(dtype)
+    divisor = 1 if reduction == "sum" else _size_from(pred, keep)
+    call, operands = ops.lower(formula, pred, forms, ops.summed(0, dtype), keep, divisor)
+    call.may_hold_gradient = keep == 0 and ops.runs_on_host(pred)
+    return call, operands
 
 
-def _divisors(
-    pred: Tensor,
-    mask: Tensor | None,
-    reduction: str,
-    denominator: float | Tensor | None,
-    keep: int,
-    dtype: torch.dtype,
-) -> tuple[float, Tensor | None]:
-    """What a sum is divided by, as a number that is never zero and an optional tensor."""
-    if reduction == "sum":
-        return 1, None
+def run_loss(
+    lowered: ops.Lowered, mask: Tensor | None, reduction: str, denominator: float | Tensor | None
+) -> Tensor:
+    """Runs a loss, whose mean divides by the number of elements unless told otherwise here."""
+    call, operands = lowered
     if denominator is not None:
-        return (1, denominator) if isinstance(denominator, Tensor) else (denominator or 1, None)
-    elements = _size_from(pred, keep)
-    if mask is None:
-        return elements, None
-    # The mask is counted as it is stored; broadcasting repeats each entry equally often.
-    (count,) = ops.evaluate("combine", mask, [[(1.0, mask)]], ops.summed(0, dtype), min(keep, mask.ndim))
-    return max(elements // _size_from(mask, keep), 1), count
+        divisor, count = 1, _as_denominator(denominator, reduction, operands[0])
+    elif mask is not None and reduction in ("mean", "sample"):
+        # The mask is counted as it is stored; broadcasting repeats each entry equally often.
+        divisor = max(_size_from(operands[0], call.keep) // _size_from(mask, call.keep), 1)
+        (count,) = ops.run(*_lower_count(_as_mask(mask, operands[0]), call.keep, call.dtype(0)))
+    else:
+        return ops.run(call, operands)[0]
+    if isinstance(count, Tensor) and not (count.ndim == 0 and ops.is_readable(count)):
+        (total,) = ops.run(call.with_divisor(divisor), operands)
+        return total / count.where(count != 0, 1).to(total.dtype)
+    return ops.run(call.with_divisor(divisor * (float(count) or 1)), operands)[0]
+
+
+@ops.memoized
+def _lower_count(mask: Tensor, keep: int, dtype: torch.dtype) -> ops.Lowered:
+    return ops.lower("combine", mask, [[(1.0, mask)]], ops.summed(0, dtype), min(keep, mask.ndim))
 
 
 def _size_from(tensor: Tensor, axis: int) -> int:
-    return max(tensor.shape[axis:].numel() if axis else tensor.numel(), 1)
+    return max(math.prod(tensor.shape[axis:]), 1)
 
 
 def _as_weight(weight: Any, like: Tensor) -> Coefficient:
+    if weight is None:
+        return 1.0
     if isinstance(weight, Weighting):
         raise TypeError("weight cannot be a weighting here, as there is no t; pass a tensor")
     if isinstance(weight, Tensor):

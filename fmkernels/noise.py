@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fmkernels import ops
-from fmkernels.checks import check_count, check_data, check_data_like, check_matches
+from fmkernels.checks import arithmetic_dtype, check_count, check_data, check_data_like, check_matches
 
 
 class Noise(ops.Draw):
@@ -38,11 +39,25 @@ class Noise(ops.Draw):
     def device(self) -> torch.device:
         return self.seed.device
 
+    @property
+    def memo_key(self) -> tuple[Any, ...]:
+        seed = self.seed
+        return Noise, type(seed), seed.device, self.shape, self.first_index, *self.strides
+
     def materialize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, rounded to `dtype`: by default that of the tensor given to `noise_like`."""
         lead = torch.empty((), dtype=dtype or self.dtype, device=self.device).expand(self.shape)
         check_data("dtype", lead)
-        return ops.combine(lead, ((1.0, self),))
+        return ops.run(*ops.combination(lead, ([(1.0, self)], lead.dtype)))[0]
+
+    def rearranged(self, view: Callable[[Tensor], Tensor]) -> Noise | Tensor:
+        """`view` of this noise. It is materialized only if `view` would copy a tensor like it."""
+        layout = torch.empty_strided(self.shape, self.strides, device="meta")
+        result = view(layout)
+        if result is not layout and result._base is not layout:
+            return view(self.materialize(arithmetic_dtype(self.dtype)))
+        first_index = self.first_index + int(result.storage_offset())
+        return Noise(self.seed, result.shape, self.dtype, first_index, result.stride())
 
     def __repr__(self) -> str:
         return f"Noise(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"

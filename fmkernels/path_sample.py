@@ -2,48 +2,57 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from fmkernels import ops
 from fmkernels.checks import arithmetic_dtype, check_choice, check_data
-from fmkernels.interpolation import path_noise
-from fmkernels.losses import PathPoint, PseudoHuber
-from fmkernels.noise import Noise, check_source, make_seed
-from fmkernels.ops import Affine, Coefficient
-from fmkernels.paths import LINEAR, Path, as_time, check_path
-from fmkernels.predictions import PREDICTIONS, state_form, target_form
+from fmkernels.interpolation import lower_interpolation
+from fmkernels.losses import PseudoHuber, lower_cfm_loss, run_loss
+from fmkernels.noise import Noise, make_seed
+from fmkernels.path_point import compared_as, path_point
+from fmkernels.paths import LINEAR, Path, Schedule, as_time, check_path
+from fmkernels.predictions import PREDICTIONS
 from fmkernels.times import TimeSampler, Uniform
 from fmkernels.weightings import Weighting
 
 _UNIFORM = Uniform()
+# From this size up, a CPU reads a float32 target sooner than it draws the noise again.
+_FEWEST_ELEMENTS_TO_KEEP_TARGET = 2**16
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class PathSample:
     """A batch on its way from noise to data. Make one with `sample_path`.
 
     Attributes:
         x_t: The model's input, in `x1`'s dtype and memory format.
         t: Its times: `[B]`, or as given where they vary within a sample.
+        x0: The source, a tensor or a `Noise`, in the order in which it is paired with `x1`.
+        x1: The data.
+        noise: The noise term of a stochastic path, or None.
     """
 
-    __slots__ = ("_point", "_versions", "t", "x_t")
-
-    def __init__(self, x_t: Tensor, t: Tensor, point: PathPoint) -> None:
-        self.x_t = x_t
-        self.t = t
-        self._point = point
-        self._versions = _versions(point)
-
-    @property
-    def x0(self) -> Tensor | Noise:
-        """The source, in the order in which it is paired with the data."""
-        return self._point.x0
+    x_t: Tensor
+    t: Tensor
+    x0: Tensor | Noise
+    x1: Tensor
+    noise: Tensor | Noise | None
+    _time: float | Tensor
+    _path: Path
+    _predict: str
+    _schedule: Schedule | None
+    _kept_target: Tensor | None
+    _versions: list[tuple[Tensor, int]]
 
     def target(self) -> Tensor:
         """What the model should predict, in `x1`'s dtype. `loss` does not need it."""
-        p = self._unchanged_point()
-        return ops.combine(p.x1, target_form(p.predict, p.schedule, p.x0, p.x1, p.z))
+        self._check_unchanged()
+        point = path_point(self.x0, self.x1, self._time, self._path, self.noise, self._schedule)
+        return ops.run(*ops.combination(self.x1, (point.target(self._predict), self.x1.dtype)))[0]
 
     def loss(
         self,
@@ -58,16 +67,64 @@ class PathSample:
         floor: float = 0.0,
     ) -> Tensor:
         """The loss of `pred` against the unrounded target; `cfm_loss` describes the arguments."""
-        point = self._unchanged_point()
-        return point.loss(pred, space, weight, mask, reduction, penalty, denominator, floor)
+        self._check_unchanged()
+        lowered = lower_cfm_loss(
+            pred,
+            self.x0,
+            self.x1,
+            self._time,
+            self._path,
+            self.noise,
+            self._schedule,
+            self._kept_target,
+            self._predict,
+            space,
+            floor,
+            weight,
+            mask,
+            reduction,
+            penalty,
+        )
+        return run_loss(lowered, mask, reduction, denominator)
 
-    def _unchanged_point(self) -> PathPoint:
-        if self._versions and self._versions != _versions(self._point):
-            raise RuntimeError(
-                "x0, x1, t or noise was modified in place after sample_path, "
-                "so the target would not match x_t; modify a copy instead"
-            )
-        return self._point
+    def rearranged(self, view: Callable[[Tensor], Tensor]) -> PathSample:
+        """The same batch after `view`, for a model whose output is reshaped or scored in part.
+
+        `view` may reshape, permute and slice, and must keep the batch axis first and whole. Drawn
+        noise stays a seed unless `view` copies.
+        """
+        self._check_unchanged()
+        x1 = view(self.x1)
+        if not isinstance(x1, Tensor) or x1.shape[:1] != self.x1.shape[:1]:
+            raise ValueError("view must return a tensor that keeps the batch axis first and whole")
+
+        def moved(source: Tensor | Noise) -> Tensor | Noise:
+            return source.rearranged(view) if isinstance(source, Noise) else view(source)
+
+        time, schedule = self._time, self._schedule
+        if isinstance(time, Tensor) and time.ndim > 1:
+            time, schedule = view(ops.aligned(time, self.x1.ndim).expand(self.x1.shape)), None
+        return PathSample(
+            view(self.x_t),
+            self.t,
+            moved(self.x0),
+            x1,
+            None if self.noise is None else moved(self.noise),
+            time,
+            self._path,
+            self._predict,
+            schedule,
+            None if self._kept_target is None else view(self._kept_target),
+            self._versions,
+        )
+
+    def _check_unchanged(self) -> None:
+        for tensor, version in self._versions:
+            if tensor._version != version:
+                raise RuntimeError(
+                    "x0, x1, t or noise was modified in place after sample_path, "
+                    "so the target would not match x_t; modify a copy instead"
+                )
 
 
 def sample_path(
@@ -83,7 +140,7 @@ def sample_path(
     """Draws times and noise, and interpolates the data `x1`, in one pass.
 
     Args:
-        x0: The source; by default fresh standard normal noise, which is never stored.
+        x0: The source; by default fresh standard normal noise, held as a seed.
         t: Times along the leading axes, or a time sampler; by default `Uniform()`.
         predict: What the model predicts: "velocity", "data", "noise" or "score".
         noise: The noise term of a stochastic path; by default drawn as `x0` is.
@@ -92,47 +149,49 @@ def sample_path(
     check_data("x1", x1)
     check_path(path)
     check_choice("predict", predict, PREDICTIONS)
-    if x0 is not None:
-        check_source("x0", x0, "x1", x1)
-    z = path_noise(path, noise, x1)
-
-    if t is None or isinstance(t, TimeSampler):
-        model_t = (t or _UNIFORM).draw(x1, path, predict, generator)
-        if x1.dtype is torch.float64:
-            model_t = model_t.double()
-        time: Coefficient = Affine(model_t)
-        if model_t.ndim == 0:
-            model_t = _model_time(time, x1)
-    else:
-        time = as_time(path, t, x1)
-        model_t = _model_time(time, x1)
+    if t is None:
+        t = _UNIFORM.draw(x1, path, predict, generator)
+    elif isinstance(t, TimeSampler):
+        t = t.draw(x1, path, predict, generator)
+    elif isinstance(t, Tensor) and 1 < t.ndim == x1.ndim and t.numel() == t.shape[0] == x1.shape[0]:
+        t = t.flatten()
     if x0 is None:
         x0 = Noise(make_seed(x1.device, None, generator), x1.shape, x1.dtype)
-    if z is None and path.is_stochastic:
-        z = Noise(make_seed(x1.device, None, generator), x1.shape, x1.dtype)
+    if noise is None and path.is_stochastic:
+        noise = Noise(make_seed(x1.device, None, generator), x1.shape, x1.dtype)
 
-    schedule = path.schedule(time)
-    x_t = ops.combine(x1, state_form(schedule, x0, x1, z))
-    return PathSample(x_t, model_t, PathPoint(x0, x1, z, path, time, schedule, predict))
-
-
-def _model_time(time: Coefficient, x1: Tensor) -> Tensor:
-    dtype, batch = arithmetic_dtype(x1.dtype), x1.shape[:1]
-    if not isinstance(time, Affine):
-        return x1.new_full(batch, time, dtype=dtype)
-    t = time.factor if time.factor.dtype is dtype else time.factor.to(dtype)
-    if t.shape == batch or t.shape[1:].numel() != 1:
-        return t
-    return t.reshape(t.shape[:1]).expand(batch).contiguous()
+    # Coefficients that take torch ops are computed once for both passes.
+    schedule = None if path.memo_key else path.schedule(as_time(path, t, x1))
+    kind = compared_as(predict) if _keeps_target(x0, x1, noise, predict) else None
+    outputs = ops.run(*lower_interpolation(x0, x1, t, path, noise, schedule, kind, torch.float32))
+    kept_target = outputs[1] if kind else None
+    versions = _versions(x0, x1, noise, t)
+    return PathSample(
+        outputs[0], _model_time(t, x1), x0, x1, noise, t, path, predict, schedule, kept_target, versions
+    )
 
 
-def _versions(point: PathPoint) -> list[int]:
+def _keeps_target(x0: Tensor | Noise, x1: Tensor, noise: Tensor | Noise | None, predict: str) -> bool:
+    return (
+        (torch.compiler.is_compiling() or x1.numel() >= _FEWEST_ELEMENTS_TO_KEEP_TARGET)
+        and (isinstance(x0, Noise) or isinstance(noise, Noise))
+        and predict != "data"
+        and x1.dtype is not torch.float64
+        and ops.runs_on_host(x1)
+    )
+
+
+def _model_time(t: float | Tensor, x1: Tensor) -> Tensor:
+    dtype = arithmetic_dtype(x1.dtype)
+    if not isinstance(t, Tensor):
+        return x1.new_full(x1.shape[:1], t, dtype=dtype)
+    if t.numel() == 1:
+        return t.to(x1.device, dtype).reshape(()).expand(x1.shape[:1]).contiguous()
+    return t if t.dtype is dtype else t.to(dtype)
+
+
+def _versions(*inputs: object) -> list[tuple[Tensor, int]]:
     """The target is computed later than x_t, so edits to their inputs in between must be noticed."""
     if torch.compiler.is_compiling():
         return []
-    t = point.time.factor if isinstance(point.time, Affine) else None
-    return [
-        tensor._version
-        for tensor in (point.x0, point.x1, point.z, t)
-        if isinstance(tensor, Tensor) and not tensor.is_inference()
-    ]
+    return [(x, x._version) for x in inputs if isinstance(x, Tensor) and not x.is_inference()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,11 @@ class Path(ABC):
         """Whether `schedule` takes Python numbers as well as tensors."""
         return True
 
+    @property
+    def memo_key(self) -> Hashable:
+        """Identifies a path whose coefficients are affine in t; None for any other."""
+        return None
+
 
 @dataclass(frozen=True)
 class Linear(Path):
@@ -79,6 +84,10 @@ class Linear(Path):
     def schedule(self, t: Coefficient) -> Schedule:
         beta_dot = self.sigma_min - 1.0
         return Schedule(t, 1.0 + beta_dot * t if self.sigma_min else 1.0 - t, 1.0, beta_dot)
+
+    @property
+    def memo_key(self) -> Hashable:
+        return Linear, self.sigma_min
 
 
 @dataclass(frozen=True)
@@ -226,6 +235,11 @@ class _Reversed(_Derived):
     def noise_level(self, t: Coefficient) -> Coefficient:
         return self.path.noise_level(1.0 - t)
 
+    @property
+    def memo_key(self) -> Hashable:
+        key = self.path.memo_key
+        return key and (_Reversed, key)
+
     def __repr__(self) -> str:
         return f"{self.path!r}.reversed()"
 
@@ -260,6 +274,11 @@ class ConstantNoise(_Stochastic):
         schedule = self.path.schedule(t)
         schedule.gamma = float(self.sigma)
         return schedule
+
+    @property
+    def memo_key(self) -> Hashable:
+        key = self.path.memo_key
+        return key and (ConstantNoise, self.sigma, key)
 
 
 class BrownianBridge(_Stochastic):

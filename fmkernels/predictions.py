@@ -10,7 +10,7 @@ from torch import Tensor
 from fmkernels import coefficients as cf
 from fmkernels import ops
 from fmkernels.checks import check_choice, check_data, check_data_like, check_number
-from fmkernels.ops import Coefficient, Form, Source
+from fmkernels.ops import Coefficient
 from fmkernels.paths import LINEAR, Path, Schedule, as_time
 
 PREDICTIONS = ("velocity", "data", "noise", "score")
@@ -30,6 +30,13 @@ def convert(
 
     The result is a y + b x_t. `floor` is a lower bound on the denominators of a and b.
     """
+    return ops.run(*_lower_convert(y, x_t, t, source, to, path, floor))[0]
+
+
+@ops.memoized
+def _lower_convert(
+    y: Tensor, x_t: Tensor, t: float | Tensor, source: str, to: str, path: Path, floor: float
+) -> ops.Lowered:
     check_data("x_t", x_t)
     check_data_like("y", y, "x_t", x_t)
     check_choice("source", source, PREDICTIONS)
@@ -37,7 +44,8 @@ def convert(
     check_number("floor", floor, 0)
     time = as_time(path, t, x_t)
     gain, state_gain = conversion(source, to, path.schedule(time), floor)
-    return ops.combine(x_t, [(gain, y)] if cf.is_zero(state_gain) else [(gain, y), (state_gain, x_t)])
+    form = [(gain, y)] if cf.is_zero(state_gain) else [(gain, y), (state_gain, x_t)]
+    return ops.combination(x_t, (form, x_t.dtype))
 
 
 def conversion(
@@ -64,47 +72,6 @@ def conversion(
 def noise_scale(s: Schedule) -> Coefficient:
     """The scale in x_t of the noise that "noise" and "score" refer to."""
     return s.beta if cf.is_zero(s.gamma) else s.gamma
-
-
-def state_form(s: Schedule, x0: Source, x1: Tensor, z: Source | None) -> Form:
-    form = [(s.alpha, x1), (s.beta, x0)]
-    return form if z is None else [*form, (s.gamma, z)]
-
-
-def target_form(
-    kind: str, s: Schedule, x0: Source, x1: Tensor, z: Source | None, gain: Coefficient = 1.0
-) -> Form:
-    """`gain` times the regression target for a prediction of this kind."""
-    if kind == "data":
-        return [(gain, x1)]
-    if kind == "velocity":
-        form = [(gain * s.alpha_dot, x1), (gain * s.beta_dot, x0)]
-        return form if z is None or cf.is_zero(s.gamma_dot) else [*form, (gain * s.gamma_dot, z)]
-    if kind == "score":
-        gain = -gain * cf.reciprocal(noise_scale(s))
-    return [(gain, x0 if z is None else z)]
-
-
-def residual_form(
-    pred: Tensor,
-    predict: str,
-    space: str,
-    s: Schedule,
-    x0: Source,
-    x1: Tensor,
-    z: Source | None,
-    floor: float,
-) -> Form:
-    """The error of `pred` in `space`.
-
-    A conversion adds the same multiple of x_t to the prediction and to the target, so only its gain
-    remains. A score is taken to noise first, which cancels its pole where the space does.
-    """
-    if predict == "score":
-        gain = conversion("noise", space, s, floor)[0]
-        return [(gain * -noise_scale(s), pred), *target_form("noise", s, x0, x1, z, -gain)]
-    gain = conversion(predict, space, s, floor)[0]
-    return [(gain, pred), *target_form(predict, s, x0, x1, z, -gain)]
 
 
 def _marginal_rows(s: Schedule) -> tuple[Coefficient, dict[str, tuple[Coefficient, Coefficient]]]:

@@ -20,6 +20,19 @@ def euler_step(
     `dt` and `guidance` are numbers, or tensors along `x`'s leading axes. `out` has `x`'s shape and
     dtype. It may be one of the inputs, but must not partly overlap any.
     """
+    lowered = _lower_euler_step(x, v, dt, v_uncond, guidance, out)
+    return ops.run(*lowered)[0] if out is None else ops.run_into(*lowered)
+
+
+@ops.memoized
+def _lower_euler_step(
+    x: Tensor,
+    v: Tensor,
+    dt: float | Tensor,
+    v_uncond: Tensor | None,
+    guidance: float | Tensor,
+    out: Tensor | None,
+) -> ops.Lowered:
     check_data("x", x)
     check_data_like("v", v, "x", x)
     step = as_coefficient("dt", dt, x)
@@ -31,9 +44,8 @@ def euler_step(
         raise ValueError("guidance needs v_uncond")
     else:
         form = ((step, v), (1.0, x))
-    if out is None:
-        return ops.combine(x, form)
-    check_data_like("out", out, "x", x)
-    if out.dtype != x.dtype:
-        raise TypeError(f"out is {out.dtype}, but x is {x.dtype}")
-    return ops.combine_into(out, form)
+    if out is not None:
+        check_data_like("out", out, "x", x)
+        if out.dtype != x.dtype:
+            raise TypeError(f"out is {out.dtype}, but x is {x.dtype}")
+    return ops.combination(x if out is None else out, (form, x.dtype))

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "fresh_pages.h"
 #include "instruction_sets.h"
 #include "kernels/formulas.h"
 #include "kernels/staging.h"
@@ -185,7 +186,17 @@ void finish_sums(const Plan& plan, const Arguments& arguments, const double* til
 
 template <class T>
 void run_tiles(const Plan& plan, const Arguments& arguments, double* tile_sums) {
+  int64_t unmapped_bytes[kMaxArrays] = {};
+  for (size_t k = plan.operand_count; arguments.fresh && k < plan.arrays.size(); ++k) {
+    const int64_t bytes = plan.elements * element_size(plan.arrays[k].dtype);
+    if (plan.arrays[k].access != Access::kSummed && advise_fresh_pages(arguments.data[k], bytes)) {
+      unmapped_bytes[k] = bytes;
+    }
+  }
   const auto run_share = [&](int thread, int threads) {
+    for (size_t k = plan.operand_count; k < plan.arrays.size(); ++k) {
+      if (unmapped_bytes[k]) map_small_pages(arguments.data[k], unmapped_bytes[k], thread, threads);
+    }
     Worker<T> worker(plan, arguments, tile_sums);
     const int64_t end = plan.tiles * (thread + 1) / threads;
     for (int64_t tile = plan.tiles * thread / threads; tile < end; ++tile) worker.run(tile);

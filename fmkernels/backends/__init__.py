@@ -47,9 +47,28 @@ def default_backend(device: torch.device) -> str:
     return {"cpu": "cpu", "cuda": "triton"}.get(device.type, "reference")
 
 
-def launch(call: Call, operands: list[Tensor], out: list[Tensor] | None = None) -> list[Tensor]:
+def runs_on_host(tensor: Tensor) -> bool:
+    """Whether ops on `tensor` take the CPU's strategies; Triton's interpreter takes a GPU's."""
+    return tensor.is_cpu and selection.name != "triton"
+
+
+def launch(call: Call, operands: list[Tensor]) -> list[Tensor]:
     """Runs a call on plain tensors, below autograd."""
-    tensors = operands if out is None else operands + out
+    run = call.prepared or _lookup(call, operands, None)
+    outputs = call.allocate(operands[0])
+    run(call, operands, outputs, True)
+    return outputs
+
+
+def launch_into(call: Call, operands: list[Tensor], out: list[Tensor]) -> None:
+    run = call.prepared or _lookup(call, operands, out)
+    for tensor in out:
+        check_no_partial_overlap(tensor, operands + out)
+    run(call, operands, out, False)
+    torch.autograd.graph.increment_version(out)
+
+
+def _lookup(call: Call, operands: list[Tensor], out: list[Tensor] | None) -> Callable[..., None]:
     key = (
         call.formula,
         call.backend,
@@ -58,20 +77,18 @@ def launch(call: Call, operands: list[Tensor], out: list[Tensor] | None = None) 
         tuple(call.terms),
         tuple(call.noise),
         tuple(call.outputs),
-        *[(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors],
+        *[(x.shape, x.stride(), x.dtype, x.device) for x in (operands + out if out else operands)],
     )
     run = _prepared.get(key)
     if run is None:
         check_call(call, operands, out)
-    outputs = call.allocate(operands[0]) if out is None else out
-    if run is None:
         if len(_prepared) >= _MOST_PREPARED:
             _prepared.clear()
+        outputs = out or call.allocate(torch.empty_like(operands[0], device="meta"))
         run = _prepared[key] = _prepare(call, operands, outputs)
-    for tensor in out or ():
-        check_no_partial_overlap(tensor, tensors)
-    run(call, operands, outputs, out is None)
-    return outputs
+    if call.pinned:
+        call.prepared = run
+    return run
 
 
 def _prepare(call: Call, operands: list[Tensor], outputs: list[Tensor]) -> Callable[..., None]:

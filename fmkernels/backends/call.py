@@ -8,7 +8,9 @@ The first operand, the *lead*, gives the shape, the device and the memory format
 with its leading axes and broadcast. Noise is an operand too: its tensor is the seed.
 """
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +46,12 @@ class Call:
     divisor: float  # of sums
     backend: str  # empty to follow the device
 
+    # Not part of the ops' schema.
+    pinned: bool = False  # always run eagerly, on plain operands with the same metadata
+    prepared: Callable[..., None] | None = None  # how to run a pinned call
+    may_hold_gradient: bool = False  # a loss may keep its gradient from the forward pass
+    with_gradient: tuple[float, Call] | None = None  # the pass that does, by upstream gradient
+
     def op_arguments(self) -> tuple[Any, ...]:
         return (
             self.terms,
@@ -56,17 +64,29 @@ class Call:
             self.backend,
         )
 
+    def with_divisor(self, divisor: float) -> Call:
+        call = Call(self.formula, *self.op_arguments(), self.pinned, self.prepared)
+        call.divisor, call.may_hold_gradient = divisor, self.may_hold_gradient
+        return call
+
+    def dtype(self, output: int) -> torch.dtype:
+        return DTYPES[self.outputs[3 * output + 1]]
+
     def noise_strides(self, rank: int) -> dict[int, tuple[int, ...]]:
         """The logical strides of each noise, by operand."""
         return {entry[0]: entry[1:] for entry in grouped(self.noise, rank + 1)}
 
     def allocate(self, lead: Tensor) -> list[Tensor]:
-        return [
-            lead.new_empty(lead.shape[: self.keep], dtype=DTYPES[code])
-            if summed
-            else torch.empty_like(lead, dtype=DTYPES[code])
-            for _, code, summed in grouped(self.outputs, 3)
-        ]
+        outputs, tensors = self.outputs, []
+        for start in range(0, len(outputs), 3):
+            dtype = DTYPES[outputs[start + 1]]
+            if outputs[start + 2]:
+                tensors.append(lead.new_empty(lead.shape[: self.keep] if self.keep else (), dtype=dtype))
+            elif dtype is lead.dtype:
+                tensors.append(torch.empty_like(lead))
+            else:
+                tensors.append(torch.empty_like(lead, dtype=dtype))
+        return tensors
 
     def is_wide(self, operands: Sequence[Tensor]) -> bool:
         """Whether arithmetic is float64. A float64 `t` or weight alone does not make it so."""

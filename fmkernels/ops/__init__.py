@@ -1,54 +1,64 @@
 """Fused passes over linear forms: the whole interface between the mathematics and the kernels."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from fmkernels.backends import reference
+from fmkernels.backends import launch_into, reference, runs_on_host
+from fmkernels.backends.call import Call, aligned
 from fmkernels.ops.autograd import run
-from fmkernels.ops.library import call_op_out, launch_out
+from fmkernels.ops.library import call_op_out
+from fmkernels.ops.memo import memoized
 from fmkernels.ops.routing import is_plain, is_readable, is_transformed, needs_gradient
-from fmkernels.ops.terms import Affine, Coefficient, Draw, Form, Source, lower, stored, summed
+from fmkernels.ops.terms import (
+    Affine,
+    Coefficient,
+    Draw,
+    Form,
+    Lowered,
+    Source,
+    lower,
+    stored,
+    summed,
+)
 
 __all__ = [
     "Affine",
     "Coefficient",
     "Draw",
     "Form",
+    "Lowered",
     "Source",
-    "combine",
-    "combine_into",
-    "evaluate",
+    "aligned",
+    "combination",
     "is_readable",
+    "lower",
+    "memoized",
+    "run",
+    "run_into",
+    "runs_on_host",
     "stored",
     "summed",
 ]
 
 
-def evaluate(
-    formula: str,
-    lead: Tensor,
-    forms: Sequence[Form],
-    outputs: list[int],
-    keep: int = 0,
-    divisor: float = 1.0,
-) -> Sequence[Tensor]:
-    """One pass over `lead`'s shape; `fmkernels.backends.call` explains the arguments."""
-    return run(*lower(formula, lead, forms, outputs, keep, divisor))
+def combination(lead: Tensor, *outputs: tuple[Form, torch.dtype]) -> Lowered:
+    """A pass that stores each form in its dtype, with `lead`'s shape and memory format."""
+    forms: list[Form] = []
+    codes: list[int] = []
+    for form, dtype in outputs:
+        if not forms or form is not forms[-1]:
+            forms.append(form)
+        codes += stored(len(forms) - 1, dtype)
+    return lower("combine", lead, forms, codes)
 
 
-def combine(lead: Tensor, form: Form, dtype: torch.dtype | None = None) -> Tensor:
-    """One form, with `lead`'s shape and memory format, and by default its dtype."""
-    return run(*lower("combine", lead, (form,), stored(0, dtype or lead.dtype)))[0]
-
-
-def combine_into(out: Tensor, form: Form) -> Tensor:
-    call, operands = lower("combine", out, (form,), stored(0, out.dtype))
+def run_into(call: Call, operands: list[Tensor]) -> Tensor:
+    """Runs a combination that writes over its lead."""
+    out = operands[0]
     if needs_gradient(operands):
         raise ValueError("out cannot be used while it or an input requires grad")
-    if is_plain(operands):
-        launch_out(call, operands, [out])
+    if call.pinned or is_plain(operands):
+        launch_into(call, operands, [out])
     elif is_transformed():
         out.copy_(reference.evaluate(call, operands)[0])
     else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fmkernels.backends import launch, reference
-from fmkernels.backends.call import FORMULAS, LOSSES, Call
+from fmkernels.backends.call import FORMULAS, Call
 from fmkernels.ops import early_gradient
 from fmkernels.ops.gradients import Backward, Run, operands_to_save
 from fmkernels.ops.library import call_op, library
@@ -21,11 +21,11 @@ def run(call: Call, operands: list[Tensor]) -> Sequence[Tensor]:
     The dispatcher costs more than a small kernel, so plain tensors go straight to what it would
     have called.
     """
-    if not is_plain(operands):
+    if not call.pinned and not is_plain(operands):
         return reference.evaluate(call, operands) if is_transformed() else call_op(call, operands)
     if not needs_gradient(operands):
         return launch(call, operands)
-    if call.formula in LOSSES and early_gradient.applies(call, operands):
+    if call.may_hold_gradient and early_gradient.applies(call, operands):
         return _apply_early(call, *operands)
     return _apply(call, launch, *operands)
 

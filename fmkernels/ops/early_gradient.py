@@ -13,26 +13,29 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fmkernels.backends import launch
-from fmkernels.backends.call import ABSENT, DERIVATIVE, GRADIENT, RESIDUAL, Call
+from fmkernels.backends.call import ABSENT, DERIVATIVE, GRADIENT, Call
 from fmkernels.ops.terms import stored
 
 _last_upstream = 1.0
 
 
 def applies(call: Call, operands: list[Tensor]) -> bool:
-    """Whether the loss is a scalar, and the lead alone needs a gradient, through one term."""
-    terms = call.terms
-    if call.keep or not call.outputs[2] or not operands[0].is_cpu:
-        return False
+    """Whether the lead alone needs a gradient, and enters through the first term alone."""
     for operand in operands[1:]:
         if operand.requires_grad:
             return False
-    return terms[0] == RESIDUAL and terms[2] == 0 and (terms[1::3] + terms[2::3]).count(0) == 1
+    terms = call.terms
+    return call.with_gradient is not None or (
+        terms[2] == 0 and (terms[1::3] + terms[2::3]).count(0) == 1
+    )
 
 
 def forward(call: Call, operands: list[Tensor]) -> tuple[Tensor, tuple[float, Tensor]]:
-    guess = _last_upstream
-    loss, gradient = launch(_with_gradient(call, call.outputs, operands[0], guess), operands)
+    guess, known = _last_upstream, call.with_gradient
+    if known is None or known[0] != guess:
+        known = call.with_gradient = guess, _with_gradient(call, call.outputs, operands[0], guess)
+        known[1].pinned = call.pinned
+    loss, gradient = launch(known[1], operands)
     return loss, (guess, gradient)
 
 

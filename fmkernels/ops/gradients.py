@@ -81,7 +81,7 @@ class Backward:
                 continue
             if shape != self.shape:
                 gradients[index] = self._reduce("combine", lead, [form], 0, index)
-            elif len(form) == 1 and _is_one(form[0][0]) and form[0][1].shape == shape:
+            elif len(form) == 1 and form[0][0] == 1 and form[0][1].shape == shape:
                 gradients[index] = form[0][1].to(dtype)
             else:
                 whole[index] = form
@@ -190,7 +190,3 @@ class Backward:
             if form == wanted and factor == index:
                 parts.append(slope if source == ABSENT else Affine(self._values[source], slope))
         return parts
-
-
-def _is_one(coefficient: Coefficient) -> bool:
-    return not isinstance(coefficient, Affine) and coefficient == 1

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmkernels.backends import launch
+from fmkernels.backends import launch, launch_into
 from fmkernels.backends.call import FORMULAS, Call
 
 _ARGUMENTS = (
@@ -26,17 +26,12 @@ def call_op_out(call: Call, operands: list[Tensor], out: list[Tensor]) -> None:
     torch.ops.fmkernels.combine_out.default(out, operands, *call.op_arguments())
 
 
-def launch_out(call: Call, operands: list[Tensor], out: list[Tensor]) -> None:
-    launch(call, operands, out)
-    torch.autograd.graph.increment_version(out)
-
-
 def _kernel(formula: str, operands: list[Tensor], *arguments: Any) -> list[Tensor]:
     return launch(Call(formula, *arguments), operands)
 
 
 def _kernel_out(out: list[Tensor], operands: list[Tensor], *arguments: Any) -> None:
-    launch_out(Call("combine", *arguments), operands, out)
+    launch_into(Call("combine", *arguments), operands, out)
 
 
 def _fake(formula: str, operands: list[Tensor], *arguments: Any) -> list[Tensor]:

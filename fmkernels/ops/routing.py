@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_transformed() -> bool:
@@ -14,17 +14,21 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def is_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether the dispatcher would do nothing for these tensors but call the kernel."""
-    if (
+def is_eager() -> bool:
+    return not (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
         or is_transformed()
-    ):
+    )
+
+
+def is_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether the dispatcher would do nothing for these tensors but call the kernel."""
+    if not is_eager():
         return False
     for tensor in tensors:  # noqa: SIM110  (a generator triples the cost of this hot loop)
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+        if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
             return False
     return True
 

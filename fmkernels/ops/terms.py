@@ -86,6 +86,7 @@ def _align(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 Coefficient: TypeAlias = float | Affine
 Source: TypeAlias = Tensor | Draw
 Form: TypeAlias = Sequence[tuple[Coefficient, Source | None]]
+Lowered: TypeAlias = tuple[Call, list[Tensor]]
 
 
 def stored(result: int, dtype: torch.dtype) -> list[int]:
@@ -105,7 +106,7 @@ def lower(
     outputs: list[int],
     keep: int = 0,
     divisor: float = 1.0,
-) -> tuple[Call, list[Tensor]]:
+) -> Lowered:
     call = Call(formula, [], [], [], [], outputs, keep, divisor, selection.name)
     operands = [lead]
     values: list[Source] = [lead]
