@@ -1,4 +1,4 @@
-// The Python module. It trusts the sizes and strides that fmkernels/backends has checked.
+// The Python module. fmkernels/backends has checked each plan against its tensors.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -12,14 +12,29 @@ namespace {
 // Shorter passes end sooner than another thread could use the GIL.
 constexpr int64_t kElementsToReleaseGil = 8192;
 
-char* data_pointer(py::handle tensor) {
-  static const py::handle name = py::str("data_ptr").release();
-  const auto address =
-      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), name.ptr()));
-  if (!address) throw py::error_already_set();
-  void* data = PyLong_AsVoidPtr(address.ptr());
-  if (!data) throw py::value_error("a tensor has elements but no memory");
-  return static_cast<char*>(data);
+py::object call_method(py::handle object, py::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// A storage can shrink under its tensors, as when FSDP frees a parameter, so unless the tensor is
+// `fresh` this checks that `array` lies inside it.
+char* data_pointer(py::handle tensor, const Array& array, bool fresh) {
+  static const py::handle data_ptr = PyUnicode_InternFromString("data_ptr"),
+                          untyped_storage = PyUnicode_InternFromString("untyped_storage"),
+                          nbytes = PyUnicode_InternFromString("nbytes");
+  const auto data = call_method(tensor, data_ptr).cast<uintptr_t>();
+  if (!fresh) {
+    const py::object storage = call_method(tensor, untyped_storage);
+    const auto start = call_method(storage, data_ptr).cast<uintptr_t>();
+    const auto size = call_method(storage, nbytes).cast<uintptr_t>();
+    const int64_t bytes = array.dtype == Dtype::kNoise ? 8 : array.span * element_size(array.dtype);
+    if (!start || data + bytes > start + size) {
+      throw py::value_error("a tensor reaches past the end of its memory");
+    }
+  }
+  return reinterpret_cast<char*>(data);
 }
 
 void run(const Plan& plan, const py::list& operands, const py::list& outputs,
@@ -36,13 +51,16 @@ void run(const Plan& plan, const py::list& operands, const py::list& outputs,
   int index = 0, noises = 0;
   for (py::handle operand : operands) {
     const Array& array = plan.arrays[index];
-    if (array.access != Access::kUnused) arguments.data[index] = data_pointer(operand);
+    if (array.access != Access::kUnused) arguments.data[index] = data_pointer(operand, array, false);
     if (array.dtype == Dtype::kNoise) {
       arguments.first_index[index] = first_indices[noises++].cast<int64_t>();
     }
     ++index;
   }
-  for (py::handle output : outputs) arguments.data[index++] = data_pointer(output);
+  for (py::handle output : outputs) {
+    arguments.data[index] = data_pointer(output, plan.arrays[index], fresh);
+    ++index;
+  }
   double* next = arguments.scalars;
   for (py::handle scalar : scalars) *next++ = scalar.cast<double>();
 

@@ -74,6 +74,7 @@ Plan::Plan(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
       has_sums = true;
     } else if (used[index] || index >= operand_count) {
       choose_access(array);
+      for (int axis = 0; axis < rank; ++axis) array.span += (sizes[axis] - 1) * strides[axis];
       draws_noise |= array.dtype == Dtype::kNoise;
     }
   }

@@ -10,7 +10,7 @@ namespace fm {
 
 // Both orders match fmkernels/backends/call.py.
 enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat64, kBool, kNoise };
-enum class Formula { kCombine, kSquared, kAbsolute, kHuber };
+enum class Formula { kCombine, kSquared, kAbsolute, kHuber, kMoments, kScaledError, kCarry };
 
 constexpr int kMaxArrays = 40;
 constexpr int kMaxForms = 6;
@@ -49,6 +49,7 @@ struct Array {
   Dtype dtype;
   std::vector<int64_t> strides;
   Access access = Access::kUnused;
+  int64_t span = 1;  // elements from its first to its last
   int run = 1;
   std::vector<int64_t> starts;
   std::vector<CounterMap> counter_maps;  // by the tile's first logical index, modulo four
@@ -97,11 +98,11 @@ struct Plan {
 
 // What changes from one run of a plan to the next.
 struct Arguments {
-  char* data[kMaxArrays];         // for noise, the address of its seed
+  char* data[kMaxArrays];           // for noise, the address of its seed
   int64_t first_index[kMaxArrays];  // of noise
-  double scalars[2 * kMaxTerms];  // offset and slope of each term
-  double divisor;                 // of sums
-  bool fresh;  // the outputs are dense and were just allocated
+  double scalars[2 * kMaxTerms];    // offset and slope of each term
+  double divisor;                   // of sums
+  bool fresh;                       // the outputs are dense and were just allocated
   int threads;
 };
 

@@ -17,7 +17,13 @@ from fmkernels.paths import (
     VariancePreserving,
 )
 from fmkernels.predictions import convert
-from fmkernels.steps import euler_step
+from fmkernels.sampling.diffusion import SiTDiffusion
+from fmkernels.sampling.grids import CosineGrid, Grid, KarrasGrid, SwayGrid, UniformGrid
+from fmkernels.sampling.guidance import APG, CFG, CFGZeroStar, Guidance, Guided
+from fmkernels.sampling.langevin import langevin, langevin_step
+from fmkernels.sampling.likelihood import log_likelihood
+from fmkernels.sampling.sampler import sample
+from fmkernels.sampling.steps import euler_step, guide, sde_step
 from fmkernels.times import (
     Beta,
     LogitNormal,
@@ -30,3 +36,55 @@ from fmkernels.times import (
 from fmkernels.weightings import CosMapWeighting, MinSNRWeighting, SD3Weighting, Weighting
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "APG",
+    "CFG",
+    "Beta",
+    "BrownianBridge",
+    "CFGZeroStar",
+    "ConstantNoise",
+    "CosMapWeighting",
+    "Cosine",
+    "CosineGrid",
+    "CustomPath",
+    "Grid",
+    "Guidance",
+    "Guided",
+    "KarrasGrid",
+    "Linear",
+    "LinearVP",
+    "LogitNormal",
+    "MinSNRWeighting",
+    "Mode",
+    "Noise",
+    "Path",
+    "PathSample",
+    "Polynomial",
+    "PseudoHuber",
+    "SD3Weighting",
+    "SiTDiffusion",
+    "Stratified",
+    "SwayGrid",
+    "TimeSampler",
+    "Uniform",
+    "UniformGrid",
+    "VariancePreserving",
+    "Weighting",
+    "cfm_loss",
+    "convert",
+    "euler_step",
+    "guide",
+    "interpolate",
+    "interpolate_with_target",
+    "langevin",
+    "langevin_step",
+    "log_likelihood",
+    "noise_like",
+    "regression_loss",
+    "resolution_shift",
+    "sample",
+    "sample_path",
+    "sde_step",
+    "use_backend",
+]

@@ -17,6 +17,13 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def constant(value: float) -> float:
+    """Keeps a setting from becoming a symbol under `torch.compile(dynamic=True)`."""
+    if torch.compiler.is_compiling():
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
+
+
 def check_data(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
@@ -70,11 +77,18 @@ def check_count(name: str, value: Any, low: int = 1) -> None:
         raise ValueError(f"{name} must be at least {low}, got {value}")
 
 
+def check_interval(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair (low, high), got {value!r}")
+    check_number(f"{name}[0]", value[0], low, high)
+    check_number(f"{name}[1]", value[1], value[0], high)
+
+
 def leading_tensor(name: str, tensor: Tensor, like: Tensor) -> Tensor:
     """`tensor` on `like`'s device, if it aligns with `like`'s leading axes."""
     shape, full = tensor.shape, like.shape
     if len(shape) == len(full):
-        fits = all(size == 1 or size == length for size, length in zip(shape, full))  # noqa: SIM109
+        fits = all(size == 1 or size == length for size, length in zip(shape, full))
     else:
         fits = len(shape) <= 2 and shape == full[: len(shape)]
     if not fits:
@@ -104,3 +118,18 @@ def as_coefficient(name: str, value: Any, like: Tensor) -> Coefficient:
         # As an op's argument, each new value would compile again; a product stays symbolic.
         return Affine(like.new_ones((), dtype=arithmetic_dtype(like.dtype)) * value)
     return float(value)
+
+
+def as_mask(mask: Any, like: Tensor) -> Tensor:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a tensor, got {type(mask).__name__}")
+    return as_operand("mask", mask, like)
+
+
+def as_operand(name: str, tensor: Tensor, like: Tensor) -> Tensor:
+    """Boolean and floating tensors are read in place; integers are converted."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        check_data(name, tensor)
+    elif tensor.dtype is not torch.bool:
+        tensor = tensor.float()
+    return leading_tensor(name, tensor, like)

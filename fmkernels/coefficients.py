@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fmkernels.ops import Affine, Coefficient
+from fmkernels.ops import Affine, Coefficient, Form
 
 
 def value_of(x: Coefficient) -> Tensor | float:
@@ -26,6 +26,10 @@ def _elementwise(
     return function
 
 
+cos = _elementwise(math.cos, torch.cos)
+log = _elementwise(math.log, torch.log)
+absolute = _elementwise(abs, torch.abs)
+sign = _elementwise(lambda x: math.copysign(1.0, x), torch.sign)
 sin = _elementwise(math.sin, torch.sin)
 exp = _elementwise(math.exp, torch.exp)
 expm1 = _elementwise(math.expm1, torch.expm1)
@@ -53,3 +57,35 @@ def is_zero(x: Coefficient) -> bool:
 def evaluated(x: Coefficient) -> Coefficient:
     """The same value, computed now: scaling 1 − t lazily would lose its exactness near t = 1."""
     return Affine(x.tensor()) if isinstance(x, Affine) else x
+
+
+def positive(x: Coefficient) -> Coefficient:
+    """A flag: 1 where x > 0, and 0 elsewhere."""
+    if not isinstance(x, Affine):
+        return 1.0 if x > 0 else 0.0
+    value = x.tensor()
+    return Affine((value > 0).to(value.dtype))
+
+
+def select(flag: Coefficient, if_set: Coefficient, if_clear: Coefficient) -> Coefficient:
+    """Chooses between finite values, without reading a flag that is a tensor."""
+    if not isinstance(flag, Affine):
+        return if_set if flag else if_clear
+    return flag * if_set + (1.0 - flag) * if_clear
+
+
+def plus(form: Form, gain: Coefficient, other: Form) -> Form:
+    """form + gain · other, with each source named once."""
+    total = list(form)
+    if is_zero(gain):
+        return total
+    for coefficient, source in other:
+        index = 0
+        for known, known_source in total:
+            if known_source is source:
+                total[index] = (known + gain * coefficient, source)
+                break
+            index += 1  # noqa: SIM113  (enumerate doubles the cost of this hot loop)
+        else:
+            total.append((gain * coefficient, source))
+    return total

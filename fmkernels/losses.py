@@ -11,6 +11,8 @@ from fmkernels import ops
 from fmkernels.checks import (
     arithmetic_dtype,
     as_coefficient,
+    as_mask,
+    as_operand,
     check_choice,
     check_data,
     check_data_like,
@@ -69,7 +71,21 @@ def cfm_loss(
     `regression_loss` describes the rest. Here `weight` may also be a weighting of time.
     """
     lowered = lower_cfm_loss(
-        pred, x0, x1, t, path, noise, None, None, predict, space, floor, weight, mask, reduction, penalty
+        pred,
+        x0,
+        x1,
+        t,
+        path,
+        noise,
+        None,
+        None,
+        predict,
+        space,
+        floor,
+        weight,
+        mask,
+        reduction,
+        penalty,
     )
     return run_loss(lowered, mask, reduction, denominator)
 
@@ -145,7 +161,9 @@ def _lower_regression_loss(
     check_data("pred", pred)
     check_data_like("target", target, "pred", pred)
     residual = ((1.0, pred), (-1.0, target))
-    return _lower_loss(pred, residual, _as_weight(weight, pred), mask, reduction, penalty, target.dtype)
+    return _lower_loss(
+        pred, residual, _as_weight(weight, pred), mask, reduction, penalty, target.dtype
+    )
 
 
 def _lower_loss(
@@ -163,7 +181,7 @@ def _lower_loss(
     forms: list[Form] = [
         residual,
         () if not isinstance(weight, ops.Affine) and weight == 1 else ((weight, None),),
-        () if mask is None else ((1.0, _as_mask(mask, pred)),),
+        () if mask is None else ((1.0, as_mask(mask, pred)),),
     ]
     if isinstance(penalty, PseudoHuber):
         formula = "huber"
@@ -193,7 +211,7 @@ def run_loss(
     elif mask is not None and reduction in ("mean", "sample"):
         # The mask is counted as it is stored; broadcasting repeats each entry equally often.
         divisor = max(_size_from(operands[0], call.keep) // _size_from(mask, call.keep), 1)
-        (count,) = ops.run(*_lower_count(_as_mask(mask, operands[0]), call.keep, call.dtype(0)))
+        (count,) = ops.run(*_lower_count(as_mask(mask, operands[0]), call.keep, call.dtype(0)))
     else:
         return ops.run(call, operands)[0]
     if isinstance(count, Tensor) and not (count.ndim == 0 and ops.is_readable(count)):
@@ -217,23 +235,8 @@ def _as_weight(weight: Any, like: Tensor) -> Coefficient:
     if isinstance(weight, Weighting):
         raise TypeError("weight cannot be a weighting here, as there is no t; pass a tensor")
     if isinstance(weight, Tensor):
-        return ops.Affine(_as_operand("weight", weight, like))
+        return ops.Affine(as_operand("weight", weight, like))
     return as_coefficient("weight", weight, like)
-
-
-def _as_mask(mask: Any, like: Tensor) -> Tensor:
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"mask must be a tensor, got {type(mask).__name__}")
-    return _as_operand("mask", mask, like)
-
-
-def _as_operand(name: str, tensor: Tensor, like: Tensor) -> Tensor:
-    """Boolean and floating tensors are read in place; integers are converted."""
-    if tensor.is_floating_point() or tensor.is_complex():
-        check_data(name, tensor)
-    elif tensor.dtype is not torch.bool:
-        tensor = tensor.float()
-    return leading_tensor(name, tensor, like)
 
 
 def _as_denominator(denominator: Any, reduction: str, like: Tensor) -> float | Tensor:

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from fmkernels import ops
-from fmkernels.checks import arithmetic_dtype, check_count, check_data, check_data_like, check_matches
+from fmkernels.checks import (
+    arithmetic_dtype,
+    check_count,
+    check_data,
+    check_data_like,
+    check_matches,
+)
 
 
 class Noise(ops.Draw):
@@ -50,14 +56,24 @@ class Noise(ops.Draw):
         check_data("dtype", lead)
         return ops.run(*ops.combination(lead, ([(1.0, self)], lead.dtype)))[0]
 
+    def following(self) -> Noise:
+        """The noise that comes after this one in its seed's stream."""
+        first_index = (
+            self.first_index + self.shape[0] * self.strides[0]
+            if self.shape
+            else self.first_index + 1
+        )
+        return Noise(self.seed, self.shape, self.dtype, first_index, self.strides)
+
     def rearranged(self, view: Callable[[Tensor], Tensor]) -> Noise | Tensor:
         """`view` of this noise. It is materialized only if `view` would copy a tensor like it."""
-        layout = torch.empty_strided(self.shape, self.strides, device="meta")
-        result = view(layout)
-        if result is not layout and result._base is not layout:
-            return view(self.materialize(arithmetic_dtype(self.dtype)))
-        first_index = self.first_index + int(result.storage_offset())
-        return Noise(self.seed, result.shape, self.dtype, first_index, result.stride())
+        if not torch.compiler.is_compiling():  # which cannot trace a storage offset
+            layout = torch.empty_strided(self.shape, self.strides, device="meta")
+            result = view(layout)
+            if result.untyped_storage() is layout.untyped_storage():
+                first_index = self.first_index + int(result.storage_offset())
+                return Noise(self.seed, result.shape, self.dtype, first_index, result.stride())
+        return view(self.materialize(arithmetic_dtype(self.dtype)))
 
     def __repr__(self) -> str:
         return f"Noise(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
@@ -110,15 +126,15 @@ def make_seed(
         raise ValueError("give seed or generator, not both")
     if isinstance(seed, Tensor):
         if seed.dtype != torch.int64 or seed.numel() != 1:
-            raise TypeError(
-                f"seed must be one int64, got {seed.dtype} of shape {list(seed.shape)}"
-            )
+            raise TypeError(f"seed must be one int64, got {seed.dtype} of shape {list(seed.shape)}")
         # A copy, so that a caller who steps their seed in place does not change this noise.
         return seed.reshape(()).to(device, copy=True)
     check_count("seed", seed, -(2**63))
     if seed >= 2**64:
         raise ValueError(f"seed must fit in 64 bits, got {seed}")
-    return torch.full((), seed if seed < 2**63 else int(seed) - 2**64, dtype=torch.int64, device=device)
+    return torch.full(
+        (), seed if seed < 2**63 else int(seed) - 2**64, dtype=torch.int64, device=device
+    )
 
 
 def check_source(name: str, source: Tensor | Noise, like_name: str, like: Tensor) -> None:

@@ -90,20 +90,20 @@ class PathSample:
     def rearranged(self, view: Callable[[Tensor], Tensor]) -> PathSample:
         """The same batch after `view`, for a model whose output is reshaped or scored in part.
 
-        `view` may reshape, permute and slice, and must keep the batch axis first and whole. Drawn
-        noise stays a seed unless `view` copies.
+        `view` may reshape, permute and slice. Drawn noise stays a seed unless `view` copies. `t` is
+        left as the model needs it, while the loss follows each element to its time.
         """
         self._check_unchanged()
         x1 = view(self.x1)
-        if not isinstance(x1, Tensor) or x1.shape[:1] != self.x1.shape[:1]:
-            raise ValueError("view must return a tensor that keeps the batch axis first and whole")
+        check_data("the result of view", x1)
 
         def moved(source: Tensor | Noise) -> Tensor | Noise:
             return source.rearranged(view) if isinstance(source, Noise) else view(source)
 
         time, schedule = self._time, self._schedule
-        if isinstance(time, Tensor) and time.ndim > 1:
+        if isinstance(time, Tensor) and time.ndim > 0:
             time, schedule = view(ops.aligned(time, self.x1.ndim).expand(self.x1.shape)), None
+            time = time[tuple(slice(None if stride else 1) for stride in time.stride())]
         return PathSample(
             view(self.x_t),
             self.t,
@@ -167,11 +167,23 @@ def sample_path(
     kept_target = outputs[1] if kind else None
     versions = _versions(x0, x1, noise, t)
     return PathSample(
-        outputs[0], _model_time(t, x1), x0, x1, noise, t, path, predict, schedule, kept_target, versions
+        outputs[0],
+        _model_time(t, x1),
+        x0,
+        x1,
+        noise,
+        t,
+        path,
+        predict,
+        schedule,
+        kept_target,
+        versions,
     )
 
 
-def _keeps_target(x0: Tensor | Noise, x1: Tensor, noise: Tensor | Noise | None, predict: str) -> bool:
+def _keeps_target(
+    x0: Tensor | Noise, x1: Tensor, noise: Tensor | Noise | None, predict: str
+) -> bool:
     return (
         (torch.compiler.is_compiling() or x1.numel() >= _FEWEST_ELEMENTS_TO_KEEP_TARGET)
         and (isinstance(x0, Noise) or isinstance(noise, Noise))
@@ -191,7 +203,7 @@ def _model_time(t: float | Tensor, x1: Tensor) -> Tensor:
 
 
 def _versions(*inputs: object) -> list[tuple[Tensor, int]]:
-    """The target is computed later than x_t, so edits to their inputs in between must be noticed."""
+    """The target is computed after x_t, so edits to their inputs in between must be noticed."""
     if torch.compiler.is_compiling():
         return []
     return [(x, x._version) for x in inputs if isinstance(x, Tensor) and not x.is_inference()]

@@ -227,7 +227,9 @@ class _Reversed(_Derived):
 
     def schedule(self, t: Coefficient) -> Schedule:
         s = self.path.schedule(1.0 - t)
-        return Schedule(s.alpha, s.beta, -s.alpha_dot, -s.beta_dot, s.gamma, -s.gamma_dot, -s.direction)
+        return Schedule(
+            s.alpha, s.beta, -s.alpha_dot, -s.beta_dot, s.gamma, -s.gamma_dot, -s.direction
+        )
 
     def reversed(self) -> Path:
         return self.path

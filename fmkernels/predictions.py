@@ -14,6 +14,8 @@ from fmkernels.ops import Coefficient
 from fmkernels.paths import LINEAR, Path, Schedule, as_time
 
 PREDICTIONS = ("velocity", "data", "noise", "score")
+# All the noise in x_t, at unit scale: the same as "noise" unless the path has a noise term.
+TOTAL_NOISE = "total noise"
 
 
 def convert(
@@ -52,6 +54,8 @@ def conversion(
     source: str, to: str, s: Schedule, floor: float = 0.0
 ) -> tuple[Coefficient, Coefficient]:
     """The a and b for which the prediction `to` is a y + b x_t."""
+    if to == TOTAL_NOISE and cf.is_zero(s.gamma):
+        to = "noise"
     if source == to:
         return 1.0, 0.0
     if source == "score":
@@ -74,16 +78,26 @@ def noise_scale(s: Schedule) -> Coefficient:
     return s.beta if cf.is_zero(s.gamma) else s.gamma
 
 
+def total_noise_scale(s: Schedule) -> Coefficient:
+    """For a normal x0, β x0 + γ z is one noise of this scale."""
+    return s.beta if cf.is_zero(s.gamma) else cf.sqrt(s.beta * s.beta + s.gamma * s.gamma)
+
+
 def _marginal_rows(s: Schedule) -> tuple[Coefficient, dict[str, tuple[Coefficient, Coefficient]]]:
-    """β, and each type's (p, q). For a normal x0, β x0 + γ z acts as one noise of larger scale."""
+    """The total noise's scale, and each type as multiples (p, q) of the data and of that noise."""
     beta, beta_dot = s.beta, s.beta_dot
     noise_share: Coefficient = 1.0
     if not cf.is_zero(s.gamma):
-        beta = cf.sqrt(s.beta * s.beta + s.gamma * s.gamma)
+        beta = total_noise_scale(s)
         inverse = cf.reciprocal(beta)
         beta_dot = (s.beta * s.beta_dot + s.gamma * s.gamma_dot) * inverse
         noise_share = s.gamma * inverse
-    return beta, {"velocity": (s.alpha_dot, beta_dot), "data": (1.0, 0.0), "noise": (0.0, noise_share)}
+    return beta, {
+        "velocity": (s.alpha_dot, beta_dot),
+        "data": (1.0, 0.0),
+        "noise": (0.0, noise_share),
+        TOTAL_NOISE: (0.0, 1.0),
+    }
 
 
 def _floored_reciprocal(x: Coefficient, floor: float) -> Coefficient:

@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fmkernels import coefficients as cf
-from fmkernels.checks import check_choice, check_count, check_number
+from fmkernels.checks import check_choice, check_count, check_interval, check_number, constant
 from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.predictions import PREDICTIONS
@@ -39,7 +38,9 @@ def resolution_shift(
     """The shift exp(μ), with μ linear in the token count. The defaults are Flux's."""
     check_number("tokens", tokens, above=0)
     check_number("max_tokens", max_tokens, above=base_tokens)
-    return math.exp(base_mu + (max_mu - base_mu) * (tokens - base_tokens) / (max_tokens - base_tokens))
+    return math.exp(
+        base_mu + (max_mu - base_mu) * (tokens - base_tokens) / (max_tokens - base_tokens)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +62,7 @@ class TimeSampler(ABC):
         check_count("axes", self.axes, 0)
         check_number("axes", self.axes, 0, 2)
         if self.levels is not None:
-            if not isinstance(self.levels, Sequence) or len(self.levels) != 2:
-                raise TypeError(f"levels must be a pair (low, high), got {self.levels!r}")
-            check_number("levels[0]", self.levels[0], 0, 1)
-            check_number("levels[1]", self.levels[1], self.levels[0], 1)
+            check_interval("levels", self.levels, 0, 1)
 
     def __call__(
         self,
@@ -84,8 +82,11 @@ class TimeSampler(ABC):
     def draw(
         self, like: Tensor, path: Path, predict: str, generator: torch.Generator | None
     ) -> Tensor:
-        margin = _SMOOTH_MARGIN if predict == "velocity" and path.has_finite_velocity else _POLE_MARGIN
-        low, high = self.levels or (margin, 1 - margin)
+        margin = (
+            _SMOOTH_MARGIN if predict == "velocity" and path.has_finite_velocity else _POLE_MARGIN
+        )
+        margin = constant(margin)
+        low, high = map(constant, self.levels) if self.levels else (margin, 1 - margin)
         shape = like.shape[: self.axes]
         if generator is None:
             return self._fill_times(like.new_empty(shape, dtype=torch.float32), path, low, high, {})

@@ -43,7 +43,9 @@ class AbsentDevice:
 def training(dtype, pred_dtype, drawn, shape=(8, 4, 32, 32), **options):
     x1 = torch.empty(shape, dtype=dtype)
     pred = torch.empty(shape, dtype=pred_dtype, requires_grad=True)
-    fm.sample_path(x1, x0=None if drawn else torch.empty_like(x1)).loss(pred, **options).sum().backward()
+    fm.sample_path(x1, x0=None if drawn else torch.empty_like(x1)).loss(
+        pred, **options
+    ).sum().backward()
 
 
 def guided_step(dtype, shape=(8, 4, 32, 32), dt=0.1):
@@ -123,7 +125,9 @@ def main(target):
 
         def run(call, operands, outputs, fresh):
             for kernel, programs, arguments in launcher.launches(call, operands, outputs):
-                compiled.append(kernel.warmup(*arguments, grid=(programs,), num_warps=backend.WARPS))
+                compiled.append(
+                    kernel.warmup(*arguments, grid=(programs,), num_warps=backend.WARPS)
+                )
 
         return run
 

@@ -23,6 +23,11 @@ FM_INLINE Block<T> map(Function function, const Blocks&... blocks) {
            function(blocks.vectors[2]...), function(blocks.vectors[3]...)}};
 }
 
+template <class T>
+FM_INLINE Block<T> filled(T value) {
+  return map<T>([value]() FM_LAMBDA { return splat<Vec<T>>(value); });
+}
+
 // A term within one tile, where an operand that does not vary has become a number.
 template <class T>
 struct TileTerm {
@@ -55,7 +60,7 @@ struct Cursor {
 
   FM_INLINE Block<T> form(int index) const {
     const TileForm<T>& form = tile.forms[index];
-    Block<T> sum = map<T>([&]() FM_LAMBDA { return splat<Vec<T>>(form.constant); });
+    Block<T> sum = filled(form.constant);
     for (const TileTerm<T>* term = form.begin; term != form.end; ++term) {
       const T offset = term->offset;
       if (!term->factor.data) {
@@ -65,9 +70,7 @@ struct Cursor {
       }
       const Block<T> coefficient = map<T>(
           [&](auto f) FM_LAMBDA { return offset + term->slope * f; }, read_block(term->factor));
-      const Block<T> source = term->source.data
-                                  ? read_block(term->source)
-                                  : map<T>([&]() FM_LAMBDA { return splat<Vec<T>>(term->gain); });
+      const Block<T> source = term->source.data ? read_block(term->source) : filled(term->gain);
       sum = map<T>([](auto s, auto c, auto x) FM_LAMBDA { return s + c * x; }, sum, coefficient,
                    source);
     }

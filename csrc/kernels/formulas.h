@@ -71,14 +71,78 @@ struct Loss {
     for (size_t k = 0; k < at.plan.results.size(); ++k) {
       Block<T> result;
       if (at.plan.results[k] == kValue) {
-        result = map<T>([](V r, V c) FM_LAMBDA { return Penalty::value(r, c); }, residual, constant);
+        result =
+            map<T>([](V r, V c) FM_LAMBDA { return Penalty::value(r, c); }, residual, constant);
       } else {
-        result = map<T>([](V r, V c) FM_LAMBDA { return Penalty::slope(r, c); }, residual, constant);
+        result =
+            map<T>([](V r, V c) FM_LAMBDA { return Penalty::slope(r, c); }, residual, constant);
         result = map<T>(multiply, result, at.form(kDerivative));
       }
       at.emit(k, map<T>([](V x, V w, V m) FM_LAMBDA { return m == 0 ? V{} : x * w; }, result,
                         weight, mask));
     }
+  }
+};
+
+struct Moments {
+  enum Form { kFirst, kSecond, kMask };
+  static constexpr int kSecondItself = 6;
+
+  template <class Cursor>
+  static FM_INLINE void apply(const Cursor& at) {
+    using T = typename Cursor::Value;
+    using V = Vec<T>;
+    // Each moment is the product of two of 1, p and q.
+    constexpr int kFactors[][2] = {{0, 0}, {0, 1}, {0, 2}, {1, 1}, {1, 2}, {2, 2}};
+    const Block<T> factors[] = {filled<T>(1), at.form(kFirst), at.form(kSecond)};
+    const Block<T> mask = at.form(kMask);
+    const auto product = [](V a, V b, V m) FM_LAMBDA { return m == 0 ? V{} : a * b * m; };
+    for (size_t k = 0; k < at.plan.results.size(); ++k) {
+      const int result = at.plan.results[k];
+      if (result == kSecondItself) {
+        at.emit(k, factors[2]);
+      } else {
+        const auto [a, b] = kFactors[result];
+        at.emit(k, map<T>(product, factors[a], factors[b], mask));
+      }
+    }
+  }
+};
+
+struct ScaledError {
+  enum Form { kError, kBefore, kAfter, kAbsoluteTolerance, kRelativeTolerance, kAside };
+
+  template <class Cursor>
+  static FM_INLINE void apply(const Cursor& at) {
+    using T = typename Cursor::Value;
+    using V = Vec<T>;
+    const auto squared_ratio = [](V error, V before, V after, V atol, V rtol) FM_LAMBDA {
+      const V ratio = error / (atol + rtol * max(abs(before), abs(after)));
+      return ratio * ratio;
+    };
+    for (size_t k = 0; k < at.plan.results.size(); ++k) {
+      at.emit(k, at.plan.results[k] != 0
+                     ? at.form(kAside)
+                     : map<T>(squared_ratio, at.form(kError), at.form(kBefore), at.form(kAfter),
+                              at.form(kAbsoluteTolerance), at.form(kRelativeTolerance)));
+    }
+  }
+};
+
+struct Carry {
+  enum Form { kRounded, kExact, kGain, kRest };
+
+  template <class Cursor>
+  static FM_INLINE void apply(const Cursor& at) {
+    using T = typename Cursor::Value;
+    using V = Vec<T>;
+    const Dtype dtype = at.plan.arrays[0].dtype;
+    const auto step = [dtype](V rounded, V exact, V gain, V rest) FM_LAMBDA {
+      return gain * (round_to(dtype, exact) == rounded ? exact : rounded) + rest;
+    };
+    const Block<T> result =
+        map<T>(step, at.form(kRounded), at.form(kExact), at.form(kGain), at.form(kRest));
+    for (size_t k = 0; k < at.plan.results.size(); ++k) at.emit(k, result);
   }
 };
 
@@ -93,6 +157,12 @@ FM_INLINE void with_formula(Formula formula, Action action) {
       return action(Loss<Absolute>{});
     case Formula::kHuber:
       return action(Loss<Huber>{});
+    case Formula::kMoments:
+      return action(Moments{});
+    case Formula::kScaledError:
+      return action(ScaledError{});
+    case Formula::kCarry:
+      return action(Carry{});
   }
 }
 

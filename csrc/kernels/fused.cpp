@@ -203,7 +203,7 @@ void run_tiles(const Plan& plan, const Arguments& arguments, double* tile_sums) 
   };
   const int64_t useful = plan.elements * (plan.draws_noise ? 4 : 1) / kElementsPerThread;
   if (arguments.threads < 2 || useful < 2) return run_share(0, 1);
-    // Always torch's own team size: libgomp would otherwise end and restart pool threads.
+  // Always torch's own team size: libgomp would otherwise end and restart pool threads.
 #pragma omp parallel num_threads(arguments.threads)
   {
     const int threads = std::min<int64_t>(omp_get_num_threads(), useful);

@@ -78,7 +78,7 @@ FM_INLINE void box_muller(Words radius_words, Words angle_words, T* out) {
   constexpr int32_t kRootHalfBits = 0x3F3504F3;
 
   // u = mantissa * 2^exponent, with the mantissa between sqrt(1/2) and sqrt(2).
-  const Ints bits = (Ints)__builtin_convertvector((Ints)(radius_words >> 1 | 1), Floats);
+  const Ints bits = (Ints) __builtin_convertvector((Ints)(radius_words >> 1 | 1), Floats);
   const Ints shifted = bits - (kRootHalfBits + (31 << 23));
   const V exponent = __builtin_convertvector(shifted >> 23, V);
   const V mantissa = __builtin_convertvector((Floats)((shifted & 0x7FFFFF) + kRootHalfBits), V);

@@ -64,7 +64,8 @@ void scatter(const Array& array, char* data, int count, const T* buffer) {
   with_type(array.dtype, data, [&](auto* to) FM_LAMBDA {
     for_each_run(array, count, [&](int64_t start, int at, int run) FM_LAMBDA {
       cover<kLanes<T>>(
-          run, [&](int i) FM_LAMBDA { write_vector(to + start + i, load<Vec<T>>(buffer + at + i)); },
+          run,
+          [&](int i) FM_LAMBDA { write_vector(to + start + i, load<Vec<T>>(buffer + at + i)); },
           [&](int i) FM_LAMBDA { write(to + start + i, buffer[at + i]); });
     });
   });
@@ -123,7 +124,7 @@ class Prefetcher {
 template <class T>
 T* draw_tile(const Array& noise, uint64_t seed, uint64_t first, int count, T* buffer, T* spare,
              const Prefetcher& prefetcher) {
-  const uint64_t counter = first / 4;
+  const uint64_t counter = int64_t(first) >> 2;
   const int phase = first % 4;
   const CounterMap* map = noise.access == Access::kDense ? nullptr : &noise.counter_maps[phase];
   const int values = map ? 4 * map->counters.size() : phase + count;

@@ -77,6 +77,16 @@ FM_INLINE void write_vector(Stored* to, V value) {
   }
 }
 
+// `value` as it would read back after being stored as `dtype`.
+template <class V>
+FM_INLINE V round_to(Dtype dtype, V value) {
+  return with_type(dtype, nullptr, [&](auto* type) FM_LAMBDA {
+    std::remove_pointer_t<decltype(type)> stored[kLanesOf<V>];
+    write_vector(stored, value);
+    return read_vector<Lane<V>>(stored);
+  });
+}
+
 // Consecutive elements, in an array itself or in a staging buffer.
 struct Stream {
   char* data;

@@ -73,7 +73,7 @@ def _lookup(call: Call, operands: list[Tensor], out: list[Tensor] | None) -> Cal
         call.formula,
         call.backend,
         call.keep,
-        len(operands),
+        (len(operands), len(call.scalars), len(call.first_indices)),
         tuple(call.terms),
         tuple(call.noise),
         tuple(call.outputs),

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 # The orders of both match csrc/plan.h.
-FORMULAS = ("combine", "squared", "absolute", "huber")
+FORMULAS = ("combine", "squared", "absolute", "huber", "moments", "scaled_error", "carry")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bool)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 NOISE_CODE = len(DTYPES)
@@ -30,6 +30,9 @@ ABSENT = -1
 LOSSES = ("squared", "absolute", "huber")
 RESIDUAL, WEIGHT, MASK, CONSTANT, DERIVATIVE, UPSTREAM = range(6)
 VALUE, GRADIENT = range(2)
+
+# "combine" has a result for each form. reference.py defines those of the other formulas.
+RESULT_COUNTS = dict.fromkeys(LOSSES, 2) | {"moments": 7, "scaled_error": 2, "carry": 1}
 
 
 @dataclass(slots=True)
@@ -81,7 +84,9 @@ class Call:
         for start in range(0, len(outputs), 3):
             dtype = DTYPES[outputs[start + 1]]
             if outputs[start + 2]:
-                tensors.append(lead.new_empty(lead.shape[: self.keep] if self.keep else (), dtype=dtype))
+                tensors.append(
+                    lead.new_empty(lead.shape[: self.keep] if self.keep else (), dtype=dtype)
+                )
             elif dtype is lead.dtype:
                 tensors.append(torch.empty_like(lead))
             else:

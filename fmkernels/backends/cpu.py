@@ -26,6 +26,8 @@ def prepare(call: Call, operands: list[Tensor], outputs: list[Tensor]) -> Callab
 
     def run(call: Call, operands: list[Tensor], outputs: list[Tensor], fresh: bool) -> None:
         threads = torch.get_num_threads()
-        _C.run(plan, operands, outputs, call.scalars, call.first_indices, call.divisor, fresh, threads)
+        _C.run(
+            plan, operands, outputs, call.scalars, call.first_indices, call.divisor, fresh, threads
+        )
 
     return run

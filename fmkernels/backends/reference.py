@@ -54,12 +54,20 @@ class _Forms:
     def __init__(self, call: Call, operands: Sequence[Tensor]) -> None:
         lead = operands[0]
         self.call = call
+        self.lead_dtype = lead.dtype
         self.dtype = torch.float64 if call.is_wide(operands) else torch.float32
         self.one = torch.ones((), dtype=self.dtype, device=lead.device)
         self.values = [aligned(operand, lead.ndim).to(self.dtype) for operand in operands]
-        for (index, strides), first in zip(call.noise_strides(lead.ndim).items(), call.first_indices):
+        for (index, strides), first in zip(
+            call.noise_strides(lead.ndim).items(), call.first_indices
+        ):
             seed = operands[index]
             self.values[index] = reference_noise.draw(seed, first, lead.shape, strides, self.dtype)
+
+    def mask(self) -> tuple[Tensor, Tensor | None]:
+        """The mask, and where it is not zero, if there is one."""
+        mask = self.get(MASK)
+        return mask, mask != 0 if MASK in self.call.terms[::3] else None
 
     def get(self, wanted: int, selected: Tensor | None = None) -> Tensor:
         """One form. Operands are cleared outside `selected`, so NaN there reaches no gradient."""
@@ -102,8 +110,7 @@ def _huber(residual: Tensor, constant: Tensor, result: int) -> Tensor:
 
 def _loss(penalty: Callable[[Tensor, Tensor, int], Tensor]) -> Callable[[_Forms, int], Tensor]:
     def formula(forms: _Forms, result: int) -> Tensor:
-        mask = forms.get(MASK)
-        selected = mask != 0 if MASK in forms.call.terms[::3] else None
+        mask, selected = forms.mask()
         value = penalty(forms.get(RESIDUAL, selected), forms.get(CONSTANT, selected), result)
         if result != VALUE:
             value = value * forms.get(DERIVATIVE, selected)
@@ -113,9 +120,39 @@ def _loss(penalty: Callable[[Tensor, Tensor, int], Tensor]) -> Callable[[_Forms,
     return formula
 
 
+def _moments(forms: _Forms, result: int) -> Tensor:
+    """For forms p, q and a mask: the masked 1, p, q, p², p q and q², and then q itself."""
+    if result == 6:
+        return forms.get(1)
+    mask, selected = forms.mask()
+    p, q = forms.get(0, selected), forms.get(1, selected)
+    first, second = ((1, 1), (1, p), (1, q), (p, p), (p, q), (q, q))[result]
+    return first * second * mask
+
+
+def _scaled_error(forms: _Forms, result: int) -> Tensor:
+    """A step's squared error in units of the tolerance, and a sixth form as it is."""
+    if result == 1:
+        return forms.get(5)
+    error, before, after, atol, rtol = (forms.get(form) for form in range(5))
+    return (error / (atol + rtol * torch.maximum(before.abs(), after.abs()))).square()
+
+
+def _carry(forms: _Forms, result: int) -> Tensor:
+    """gain · x + rest, where x is the exact state wherever that rounds to the lead's value."""
+    rounded, exact, gain, rest = (forms.get(form) for form in range(4))
+    # The gradient goes to the rounded state, which is the one that the caller sees.
+    restored = rounded + (exact - rounded).detach()
+    unchanged = (exact.to(forms.lead_dtype) == rounded) & rounded.isfinite()
+    return gain * torch.where(unchanged, restored, rounded) + rest
+
+
 _RESULTS: dict[str, Callable[[_Forms, int], Tensor]] = {
     "combine": _combine,
     "squared": _loss(_squared),
     "absolute": _loss(_absolute),
     "huber": _loss(_huber),
+    "moments": _moments,
+    "scaled_error": _scaled_error,
+    "carry": _carry,
 }

@@ -28,7 +28,9 @@ def draw(
     for size, stride in zip(shape, strides):
         index = index[..., None] + stride * torch.arange(size, device=seed.device)
     counter, zero = index >> 2, torch.zeros_like(index)
-    words = philox([counter & _WORD, counter >> 32, zero, zero], [seed & _WORD, (seed >> 32) & _WORD])
+    words = philox(
+        [counter & _WORD, counter >> 32, zero, zero], [seed & _WORD, (seed >> 32) & _WORD]
+    )
 
     second_pair = (index & 2) != 0
     radius_word = torch.where(second_pair, words[2], words[0])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fmkernels.backends.call import ABSENT, DTYPES, LOSSES, MAX_FORMS, Call, grouped
+from fmkernels.backends.call import ABSENT, DTYPES, MAX_FORMS, RESULT_COUNTS, Call, grouped
 
 
 def check_call(call: Call, operands: Sequence[Tensor], out: Sequence[Tensor] | None) -> None:
@@ -29,10 +29,12 @@ def check_call(call: Call, operands: Sequence[Tensor], out: Sequence[Tensor] | N
         "terms names an operand that does not exist",
     )
 
-    _require(len(call.outputs) > 0 and len(call.outputs) % 3 == 0, "outputs needs three entries each")
+    _require(
+        len(call.outputs) > 0 and len(call.outputs) % 3 == 0, "outputs needs three entries each"
+    )
     _require(0 <= call.keep <= lead.ndim, f"keep must be between 0 and {lead.ndim}")
     outputs = grouped(call.outputs, 3)
-    results = 2 if call.formula in LOSSES else forms[-1] + 1
+    results = RESULT_COUNTS.get(call.formula, forms[-1] + 1)
     for result, code, _ in outputs:
         _require(0 <= result < results, f"{call.formula} has no result {result} here")
         _require(0 <= code < DTYPES.index(torch.bool), f"{code} is no floating dtype's code")
@@ -42,7 +44,8 @@ def check_call(call: Call, operands: Sequence[Tensor], out: Sequence[Tensor] | N
     for tensor, (_, code, summed) in zip(out, outputs):
         _require(
             not summed
-            and (tensor.shape, tensor.dtype, tensor.device) == (lead.shape, DTYPES[code], lead.device),
+            and (tensor.shape, tensor.dtype, tensor.device)
+            == (lead.shape, DTYPES[code], lead.device),
             "out must match the first operand's shape and device, and the output's dtype",
         )
         _require(not _overlaps_itself(tensor), "out has elements that share one memory location")

@@ -91,7 +91,9 @@ def _gradients(
     upstream = [None if grad is None or grad._is_zerotensor() else grad for grad in upstream]
     given = [grad for grad in upstream if grad is not None]
     execute = reference.evaluate if any(map(_is_batched, given)) else run
-    gradients = Backward(call, operands, wanted, shape, execute).gradients(upstream) if given else {}
+    gradients = (
+        Backward(call, operands, wanted, shape, execute).gradients(upstream) if given else {}
+    )
     return [gradients.get(index) for index in range(len(operands))]
 
 

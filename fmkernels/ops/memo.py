@@ -40,7 +40,9 @@ def memoized(build: Callable[..., Lowered]) -> Callable[..., Lowered]:
                 parts.append(argument)
             elif kind in PLAIN_TYPES and not argument.is_neg():
                 try:
-                    parts.append((argument.shape, argument.stride(), argument.dtype, argument.device))
+                    parts.append(
+                        (argument.shape, argument.stride(), argument.dtype, argument.device)
+                    )
                 except RuntimeError:  # sparse or nested, which `build` explains
                     return build(*arguments)
                 tensors.append(argument)

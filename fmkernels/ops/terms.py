@@ -55,7 +55,9 @@ class Affine:
 
     def __mul__(self, other: Coefficient) -> Coefficient:
         if not isinstance(other, Affine):
-            return Affine(self.factor, self.slope * other, self.offset * other) if other != 0 else 0.0
+            return (
+                Affine(self.factor, self.slope * other, self.offset * other) if other != 0 else 0.0
+            )
         if self.offset == 0 and other.offset == 0:
             return Affine(torch.mul(*_align(self.factor, other.factor)), self.slope * other.slope)
         return Affine(torch.mul(*_align(self.tensor(), other.tensor())))
@@ -116,7 +118,7 @@ def lower(
         for known in values:
             if known is value:
                 return index
-            index += 1  # noqa: SIM113  (enumerate doubles the cost of this hot loop)
+            index += 1
         values.append(value)
         if isinstance(value, Draw):
             call.noise += (index, *value.strides)

@@ -69,7 +69,8 @@ class Launcher:
         self.unaligned_access = tuple(kind.removeprefix("aligned ") for kind in self.access)
         # Outer axes go innermost first, and a single row is an outer axis of size 1.
         self.strides = tuple(
-            (*(strides[-2::-1] or (0,)), strides[-1]) if strides else () for strides in layout.strides
+            (*(strides[-2::-1] or (0,)), strides[-1]) if strides else ()
+            for strides in layout.strides
         )
         self.sizes = (tuple(outer[:0:-1]), rows, columns)
         self.program = (call.formula, tuple(call.terms), tuple(call.outputs[::3]))
@@ -101,7 +102,13 @@ class Launcher:
         ]
         if totals:
             count = self.partials // self.groups
-            step = _PARTIAL_SUMS_PER_STEP if self.groups == 1 or count > 256 else 16 if count > 2 else 2
+            step = (
+                _PARTIAL_SUMS_PER_STEP
+                if self.groups == 1 or count > 256
+                else 16
+                if count > 2
+                else 2
+            )
             groups = _PARTIAL_SUMS_PER_STEP // step
             partials = tuple(arrays[k] for k in self.summed)
             scale = _tagged_words([1 / call.divisor])
@@ -133,7 +140,8 @@ def _access(layout: Layout, index: int) -> str:
 
 def _fits_int32(layout: Layout, programs: int) -> bool:
     spans = [
-        sum(size * stride for size, stride in zip(layout.sizes, strides)) for strides in layout.strides
+        sum(size * stride for size, stride in zip(layout.sizes, strides))
+        for strides in layout.strides
     ]
     return max(programs * _TILE, *spans) < 2**31 - _TILE
 

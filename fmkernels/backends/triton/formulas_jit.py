@@ -5,11 +5,50 @@ import triton.language as tl
 
 
 @triton.jit
-def result(forms, FORMULA: tl.constexpr, RESULT: tl.constexpr):
+def result(forms, FORMULA: tl.constexpr, RESULT: tl.constexpr, LEAD_DTYPE: tl.constexpr):
     if FORMULA == "combine":
         return forms[RESULT]
+    elif FORMULA == "moments":
+        return _moment(forms[0], forms[1], forms[2], RESULT)
+    elif FORMULA == "scaled_error":
+        return _scaled_error(forms, RESULT)
+    elif FORMULA == "carry":
+        return _carry(forms[0], forms[1], forms[2], forms[3], LEAD_DTYPE)
     else:
         return _loss(forms, FORMULA, RESULT == 1)
+
+
+@triton.jit
+def rounded_to(value, DTYPE: tl.constexpr):
+    # Half precision is reached through float32, as in torch.
+    if tl.float64 != DTYPE:
+        value = value.to(tl.float32)
+    return value.to(DTYPE)
+
+
+@triton.jit
+def _moment(p, q, mask, RESULT: tl.constexpr):
+    if RESULT == 6:
+        return q
+    else:
+        moments = (tl.full((1, 1), 1, p.dtype), p, q, p * p, p * q, q * q)
+        return tl.where(mask == 0, 0, moments[RESULT] * mask)
+
+
+@triton.jit
+def _scaled_error(forms, RESULT: tl.constexpr):
+    error, before, after, atol, rtol, aside = forms
+    if RESULT == 1:
+        return aside
+    else:
+        ratio = error / (atol + rtol * tl.maximum(tl.abs(before), tl.abs(after)))
+        return ratio * ratio
+
+
+@triton.jit
+def _carry(rounded, exact, gain, rest, LEAD_DTYPE: tl.constexpr):
+    unchanged = rounded_to(exact, LEAD_DTYPE).to(exact.dtype) == rounded
+    return gain * tl.where(unchanged, exact, rounded) + rest
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fmkernels.backends.call import MAX_FORMS
-from fmkernels.backends.triton.formulas_jit import result
+from fmkernels.backends.triton.formulas_jit import result, rounded_to
 from fmkernels.backends.triton.noise_jit import normal
 
 FORMS = tl.constexpr(MAX_FORMS)
@@ -73,7 +73,8 @@ def fused_pass(
         forms = forms + (_form(values, scalars, TERMS, number, DTYPE),)
 
     for k in tl.static_range(OPERANDS, len(ACCESS)):
-        value = tl.broadcast_to(result(forms, FORMULA, RESULTS[k - OPERANDS]), (ROWS, COLUMNS))
+        value = result(forms, FORMULA, RESULTS[k - OPERANDS], arrays[0].dtype.element_ty)
+        value = tl.broadcast_to(value, (ROWS, COLUMNS))
         if ACCESS[k] == "tile sum":
             tl.store(arrays[k] + program, tl.sum(tl.where(inside, value, 0)))
         elif ACCESS[k] == "row sums":
@@ -85,9 +86,7 @@ def fused_pass(
 
 
 @triton.jit(do_not_specialize=["groups", "count"])
-def finish_sums(
-    partials, totals, scale, groups, count, GROUPS: tl.constexpr, COUNT: tl.constexpr
-):
+def finish_sums(partials, totals, scale, groups, count, GROUPS: tl.constexpr, COUNT: tl.constexpr):
     """Adds each group's `count` partial sums in float64, in a fixed order and with no atomics."""
     group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
     for k in tl.static_range(len(partials)):
@@ -129,7 +128,7 @@ def _form(values, scalars, TERMS: tl.constexpr, NUMBER: tl.constexpr, DTYPE: tl.
 @triton.jit
 def _scalar(scalars, K: tl.constexpr, DTYPE: tl.constexpr):
     """Triton rounds floats in a tuple to float32, so doubles come as pairs of tagged words."""
-    if DTYPE == tl.float64:
+    if tl.float64 == DTYPE:
         high, low = (scalars[2 * K] >> 1) & 0xFFFFFFFF, (scalars[2 * K + 1] >> 1) & 0xFFFFFFFF
         return (high << 32 | low).to(tl.float64, bitcast=True)
     else:
@@ -138,7 +137,4 @@ def _scalar(scalars, K: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def _store(pointers, value, inside):
-    # Half precision is reached through float32, as in torch.
-    if pointers.dtype.element_ty != tl.float64:
-        value = value.to(tl.float32)
-    tl.store(pointers, value.to(pointers.dtype.element_ty), inside)
+    tl.store(pointers, rounded_to(value, pointers.dtype.element_ty), inside)

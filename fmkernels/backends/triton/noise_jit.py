@@ -25,7 +25,7 @@ def normal(seed, counter, word, DTYPE: tl.constexpr):
     folded = (angle_word << 1).to(tl.int32, bitcast=True)
     flipped = (angle_word.to(tl.int32, bitcast=True) ^ folded) < 0
     angle = folded.to(DTYPE) * (3.141592653589793 * 2.0**-32)
-    TERMS: tl.constexpr = 11 if DTYPE == tl.float64 else 7
+    TERMS: tl.constexpr = 11 if tl.float64 == DTYPE else 7
     cos = _series(angle * angle, TERMS, 0)
     sin = _series(angle * angle, TERMS, 1) * angle
     return tl.where(flipped, -radius, radius) * tl.where((word & 1) == 0, cos, sin)

@@ -1,0 +1,173 @@
+"""Classifier-free guidance and its variants, as coefficients on the two predictions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from fmkernels import coefficients as cf
+from fmkernels import ops
+from fmkernels.checks import (
+    arithmetic_dtype,
+    as_mask,
+    check_choice,
+    check_count,
+    check_interval,
+    check_number,
+)
+from fmkernels.ops import Affine, Coefficient, Form
+from fmkernels.predictions import PREDICTIONS
+
+# The results of the "moments" formula, for forms p and q.
+_COUNT, _P, _Q, _PP, _PQ, _QQ, _Q_ITSELF = range(7)
+
+
+@dataclass(kw_only=True, slots=True)
+class Guided:
+    """What a model returns under guidance.
+
+    `uncond` may be a function without arguments, which is called only where guidance applies.
+    """
+
+    cond: Tensor
+    uncond: Tensor | Callable[[], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Guidance(ABC):
+    """A rule that combines the two predictions. A `scale` of 1 gives the conditional one.
+
+    Args:
+        space: The prediction type in which norms are taken; None is the model's own.
+        interval: The times (low, high) at which guidance applies; by default all.
+        mask: Selects, along the leading axes, the elements that count in each sample's norms.
+    """
+
+    scale: float
+    _: KW_ONLY
+    space: str | None = None
+    interval: tuple[float, float] | None = None
+    mask: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        check_number("scale", self.scale)
+        if self.space is not None:
+            check_choice("space", self.space, PREDICTIONS)
+        if self.interval is not None:
+            check_interval("interval", self.interval)
+
+    def working_space(self, predict: str) -> str:
+        return self.space or predict
+
+    def applies_at(self, t: Coefficient) -> Coefficient:
+        """A flag."""
+        if self.scale == 1:
+            return 0.0
+        if self.interval is None:
+            return 1.0
+        # The slack keeps a grid time that is a bound, up to rounding, inside.
+        low, high = self.interval[0] - 1e-7, self.interval[1] + 1e-7
+        return cf.positive(t - low) * cf.positive(high - t)
+
+    @abstractmethod
+    def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
+        """The guided prediction. `memory` lasts for one run of the sampler."""
+
+    def _moments(self, like: Tensor, p: Form, q: Form, results: Sequence[int]) -> Sequence[Tensor]:
+        """Sums over each sample, from one pass."""
+        dtype = arithmetic_dtype(like.dtype)
+        forms = [p, q] if self.mask is None else [p, q, [(1.0, as_mask(self.mask, like))]]
+        outputs: list[int] = []
+        for result in results:
+            outputs += (ops.stored if result == _Q_ITSELF else ops.summed)(result, dtype)
+        return ops.run(*ops.lower("moments", like, forms, outputs, min(like.ndim, 1)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CFG(Guidance):
+    """g = uncond + scale (cond − uncond), times rescale · std(cond) / std(g) + 1 − rescale."""
+
+    rescale: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("rescale", self.rescale, 0, 1)
+
+    def working_space(self, predict: str) -> str:
+        # Without norms, every space gives the same result.
+        return super().working_space(predict) if self.rescale else predict
+
+    def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
+        guided = cf.plus(cf.plus((), self.scale, cond), 1.0 - self.scale, uncond)
+        if not self.rescale:
+            return guided
+        count, p, q, pp, qq = self._moments(like, cond, guided, (_COUNT, _P, _Q, _PP, _QQ))
+        cond_spread, spread = pp - _ratio(p * p, count), qq - _ratio(q * q, count)
+        # A sample that is constant, up to rounding, has no spread to match.
+        flat = spread <= 8 * torch.finfo(qq.dtype).eps * qq
+        ratio = (cond_spread.where(~flat, 1) / spread.where(~flat, 1)).clamp_min(1e-30).sqrt()
+        return cf.plus((), Affine(ratio, self.rescale, 1.0 - self.rescale), guided)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CFGZeroStar(Guidance):
+    """CFG with uncond scaled by ⟨cond, uncond⟩ / ‖uncond‖² in each sample.
+
+    The first `zero_steps` steps of a fixed grid leave the state as it is.
+    """
+
+    space: str | None = "velocity"
+    zero_steps: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("zero_steps", self.zero_steps, 0)
+
+    def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
+        pq, qq = self._moments(like, cond, uncond, (_PQ, _QQ))
+        return cf.plus(
+            cf.plus((), self.scale, cond), Affine(_ratio(pq, qq), 1.0 - self.scale), uncond
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class APG(Guidance):
+    """Adaptive projected guidance: cond + (scale − 1) (d⊥ + eta d∥), with d = cond − uncond.
+
+    d first gains `momentum` times the d of the previous model call, and is then shortened to
+    `norm_threshold`, unless that is 0. Its parts are taken relative to cond.
+    """
+
+    space: str | None = "data"
+    eta: float = 0.0
+    norm_threshold: float = 0.0
+    momentum: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("eta", self.eta)
+        check_number("norm_threshold", self.norm_threshold, 0)
+        check_number("momentum", self.momentum, -1, 1)
+
+    def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
+        difference = cf.plus(cond, -1.0, uncond)
+        if memory:
+            difference = cf.plus(difference, self.momentum, [(1.0, memory.pop())])
+        results = (_PP, _PQ, _QQ, _Q_ITSELF) if self.momentum else (_PP, _PQ, _QQ)
+        pp, pq, qq, *running = self._moments(like, cond, difference, results)
+        if running:
+            memory += running
+            difference = [(1.0, running[0])]
+        gain: Coefficient = self.scale - 1.0
+        if self.norm_threshold:
+            inverse_norm = qq.clamp_min(self.norm_threshold**2).rsqrt()
+            gain = gain * Affine(inverse_norm, self.norm_threshold)
+        cond_gain = 1.0 + gain * Affine(_ratio(pq, pp)) * (self.eta - 1.0)
+        return cf.plus(cf.plus((), cond_gain, cond), gain, difference)
+
+
+def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """A quotient whose numerator is zero wherever its denominator is."""
+    return numerator / denominator.where(denominator != 0, 1)

@@ -1,0 +1,88 @@
+"""Langevin dynamics, dx = (σ² s/2) dt + σ dW, whose stationary law has the score s."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fmkernels import coefficients as cf
+from fmkernels import ops
+from fmkernels.checks import (
+    as_coefficient,
+    check_count,
+    check_data,
+    check_data_like,
+    check_number,
+)
+from fmkernels.noise import Noise, check_source, noise_like
+from fmkernels.ops import Coefficient, Form
+from fmkernels.paths import LINEAR
+from fmkernels.sampling.field import Field, State
+from fmkernels.sampling.sampler import Callback, integrate
+
+
+def langevin(
+    score: Callable[[Tensor], Tensor],
+    x0: Tensor,
+    *,
+    steps: int,
+    dt: float,
+    diffusion: float = math.sqrt(2),
+    seed: int | Tensor | None = None,
+    generator: torch.Generator | None = None,
+    differentiable: bool = False,
+    progress: bool = False,
+    callback: Callback | None = None,
+    trajectory: bool = False,
+) -> Tensor:
+    """`steps` Euler-Maruyama steps of `dt` under `score(x)`. `sample` describes the other options."""
+    check_data("x0", x0)
+    check_count("steps", steps)
+    check_number("dt", dt, above=0)
+    check_number("diffusion", diffusion, 0)
+    if not callable(score):
+        raise TypeError(f"score must be callable as score(x), got {type(score).__name__}")
+    solver = _Langevin(score, x0, dt * diffusion**2, noise_like(x0, seed=seed, generator=generator))
+    times = [step * dt for step in range(steps + 1)]
+    with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
+        return integrate(solver, x0, times, progress, callback, trajectory)
+
+
+def langevin_step(
+    x: Tensor,
+    score: Tensor,
+    dt: float | Tensor,
+    *,
+    diffusion: float = math.sqrt(2),
+    noise: Tensor | Noise | None = None,
+) -> Tensor:
+    """x + (σ² dt/2) score + σ √dt noise, in `x`'s dtype. `noise` is drawn unless given."""
+    check_data("x", x)
+    check_data_like("score", score, "x", x)
+    check_number("diffusion", diffusion, 0)
+    if not isinstance(dt, Tensor):
+        check_number("dt", dt, 0)
+    noise = noise_like(x) if noise is None else noise
+    check_source("noise", noise, "x", x)
+    form = _step_form(x, ((1.0, score),), as_coefficient("dt", dt, x) * diffusion**2, noise)
+    return ops.run(*ops.combination(x, (form, x.dtype)))[0]
+
+
+def _step_form(x: Tensor, score: Form, variance: Coefficient, noise: Tensor | Noise) -> Form:
+    return cf.plus([(1.0, x), (cf.sqrt(variance), noise)], 0.5 * variance, score)
+
+
+class _Langevin:
+    def __init__(
+        self, score: Callable[[Tensor], Tensor], like: Tensor, variance: float, noise: Noise
+    ) -> None:
+        self.field = Field(like, LINEAR, "score", ("score",), model=lambda x, t: score(x))
+        self.variance, self.noise = variance, noise
+
+    def step(
+        self, state: State, start: Coefficient, end: Coefficient, first: bool, last: bool
+    ) -> State:
+        form = _step_form(state.exact, self.field(state, start).form, self.variance, self.noise)
+        self.noise = self.noise.following()
+        return self.field.write(state.exact, form, exact=not last)[0]

@@ -1,0 +1,148 @@
+"""Log-likelihood by the change of variables along the ODE."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fmkernels.checks import (
+    arithmetic_dtype,
+    check_choice,
+    check_count,
+    check_data,
+    check_data_like,
+)
+from fmkernels.noise import noise_like
+from fmkernels.ops import Coefficient
+from fmkernels.paths import LINEAR, Path
+from fmkernels.sampling.adaptive import Dopri5
+from fmkernels.sampling.field import Field, Prediction, State
+from fmkernels.sampling.grids import Grid, resolve_times
+from fmkernels.sampling.runge_kutta import ODE_METHODS, RungeKutta
+from fmkernels.sampling.sampler import DEFAULT_STEPS, Solver, check_on_path, integrate
+
+
+def log_likelihood(
+    model: Callable[[Tensor, Tensor], Tensor],
+    x1: Tensor,
+    *,
+    steps: int | None = None,
+    method: str = "midpoint",
+    exact: bool = False,
+    path: Path = LINEAR,
+    predict: str = "velocity",
+    times: Sequence[float] | Tensor | None = None,
+    grid: Grid | None = None,
+    source_log_density: Callable[[Tensor], Tensor] | None = None,
+    probes: int = 1,
+    seed: int | Tensor | None = None,
+    generator: torch.Generator | None = None,
+    differentiable: bool = False,
+    rtol: float = 1e-5,
+    atol: float = 1e-5,
+    max_steps: int = 1000,
+    progress: bool = False,
+) -> Tensor:
+    """log p(x1) = log p₀(x0) − ∫ div u dt for each sample, in nats: `[B]`, float32 or float64.
+
+    The model must treat samples independently. `sample` describes the arguments not listed here.
+
+    Args:
+        method: "euler", "midpoint", "heun", "rk4" or "dopri5".
+        exact: Take the divergence with one backward pass per element of a sample. Otherwise it is
+            Hutchinson's unbiased estimate from `probes` random sign vectors, fixed for the run.
+        times: A grid from the data to the source; `steps` and `grid` give `sample`'s, reversed.
+        source_log_density: Maps x0 to `[B]`; by default that of the standard normal.
+    """
+    check_data("x1", x1)
+    if x1.ndim == 0:
+        raise ValueError("x1 needs a batch axis")
+    check_choice("method", method, (*ODE_METHODS, "dopri5"))
+    check_count("probes", probes)
+    size = math.prod(x1.shape[1:])
+    with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
+        flat = x1.reshape(len(x1), size).to(arithmetic_dtype(x1.dtype))
+        packed = torch.nn.functional.pad(flat, (0, 1))
+        field = _DivergenceField(packed, path, predict, model=model)
+        adaptive = method == "dopri5"
+        grid_times = resolve_times(
+            x1, path, steps, times, grid, None, 1 if adaptive else DEFAULT_STEPS
+        )
+        check_on_path(field, grid_times)
+        field.data = x1
+        if not exact:
+            noise = noise_like(flat.expand(probes, -1, -1), seed=seed, generator=generator)
+            field.probes = torch.ones_like(flat).copysign(noise.materialize())
+        solver: Solver = (
+            Dopri5(field, rtol, atol, max_steps)
+            if adaptive
+            else RungeKutta(field, method, None, False)
+        )
+        packed = integrate(
+            solver, packed, grid_times[::-1] if times is None else grid_times, progress
+        )
+
+        x0, change = packed[:, :-1], packed[:, -1]
+        if source_log_density is None:
+            return change - 0.5 * (x0.square().sum(1) + size * math.log(2 * math.pi))
+        log_density = source_log_density(x0.reshape(x1.shape))
+        check_data_like("source_log_density's result", log_density, "the batch", change)
+        return change + log_density
+
+
+class _DivergenceField(Field):
+    """The velocity of rows that hold a flat sample and, last, the integral of the divergence."""
+
+    data: Tensor
+    probes: Tensor | None = None
+
+    def __call__(self, state: State, t: Coefficient) -> Prediction:
+        packed, create_graph = state.exact, torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.enable_grad():
+            flat = packed[:, :-1].clone()
+            if not flat.requires_grad:
+                flat.requires_grad_()
+            output = self._output(flat, t)
+            divergence = self._divergence(output, flat, t, create_graph)
+        # A conversion a y + b x has divergence a div y + b n, so n takes the place of x.
+        y = torch.cat([output, divergence[:, None]], dim=1)
+        if not self.uses_schedule:
+            return Prediction(self.predict, ((1.0, y),), packed, None)
+        x = torch.nn.functional.pad(packed[:, :-1], (0, 1), value=flat.shape[1])
+        return Prediction(self.predict, ((1.0, y),), x, self.schedule(t))
+
+    def _output(self, flat: Tensor, t: Coefficient) -> Tensor:
+        x = flat.reshape(self.data.shape).to(self.data.dtype)
+        output = self.call_model(self.model, State(x, x), t)
+        check_data_like("the model's output", output, "x1", self.data)
+        assert isinstance(output, Tensor)
+        return output.reshape(flat.shape).to(flat.dtype)
+
+    def _divergence(
+        self, output: Tensor, flat: Tensor, t: Coefficient, create_graph: bool
+    ) -> Tensor:
+        total = flat.new_zeros(len(flat))
+        for index in range(flat.shape[1] if self.probes is None else len(self.probes)):
+            if self.probes is None:
+                probe = torch.zeros_like(flat)
+                probe[:, index] = 1
+            else:
+                probe = self.probes[index].clone()
+            row = None
+            if output.requires_grad:
+                (row,) = torch.autograd.grad(
+                    output,
+                    flat,
+                    probe,
+                    retain_graph=True,
+                    create_graph=create_graph,
+                    allow_unused=True,
+                )
+            if row is None:
+                # The first copy guards against a model that reuses its output buffer.
+                if torch.equal(output.clone(), self._output(flat + 1, t)):
+                    return total
+                raise RuntimeError("the model's output depends on x, but has no gradient for it")
+            total = total + (row * probe).sum(1)
+        return total if self.probes is None else total / len(self.probes)
