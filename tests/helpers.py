@@ -39,7 +39,10 @@ def assert_near(actual, exact, tolerance=2e-6):
 
 def random_shape(rng, most=6000):
     while True:
-        shape = [rng.choice([1, 2, 3, 4, 7, 16, 33, 64, 130, 601, 2500]) for _ in range(rng.randint(0, 5))]
+        shape = [
+            rng.choice([1, 2, 3, 4, 7, 16, 33, 64, 130, 601, 2500])
+            for _ in range(rng.randint(0, 5))
+        ]
         if math.prod(shape) <= most:
             return shape
 
@@ -111,7 +114,9 @@ class Mixture:
     def _log_components(self, x, t):
         offsets = x[:, None] - self.alpha(t)[:, None] * self.means
         spread = self.variance(t)
-        return offsets, -0.5 * (offsets.square() / spread[:, None] + (2 * math.pi * spread[:, None]).log()).sum(2)
+        return offsets, -0.5 * (
+            offsets.square() / spread[:, None] + (2 * math.pi * spread[:, None]).log()
+        ).sum(2)
 
     def log_density(self, x, t):
         t = lead(t, x).expand(len(x), 1)

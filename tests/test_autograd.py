@@ -8,7 +8,9 @@ from tests.helpers import assert_near, assert_rounded_once
 
 
 def leaves(*shapes):
-    return [(0.2 + 0.6 * torch.rand(shape, dtype=torch.float64)).requires_grad_() for shape in shapes]
+    return [
+        (0.2 + 0.6 * torch.rand(shape, dtype=torch.float64)).requires_grad_() for shape in shapes
+    ]
 
 
 def fixed_noise(x):
@@ -38,7 +40,13 @@ CASES = {
     ),
     "weighting": (
         lambda p, x1, t: fm.cfm_loss(
-            p, fixed_noise(x1), x1, t, path=fm.LinearVP(), weight=fm.CosMapWeighting(), reduction="sample"
+            p,
+            fixed_noise(x1),
+            x1,
+            t,
+            path=fm.LinearVP(),
+            weight=fm.CosMapWeighting(),
+            reduction="sample",
         ),
         *(FULL, FULL, (2,)),
     ),
@@ -46,9 +54,17 @@ CASES = {
         lambda p, y, m, c: fm.regression_loss(p, y, mask=m, penalty=fm.PseudoHuber(c)),
         *(FULL, FULL, (2, 3), (2,)),
     ),
-    "absolute": (lambda p, y: fm.regression_loss(p, y, penalty="absolute", reduction="none"), FULL, FULL),
+    "absolute": (
+        lambda p, y: fm.regression_loss(p, y, penalty="absolute", reduction="none"),
+        FULL,
+        FULL,
+    ),
     "prediction alone": (lambda p: fm.regression_loss(p, torch.ones_like(p)), FULL),
-    "denominator": (lambda p, d: fm.regression_loss(p, torch.ones_like(p), denominator=d), FULL, ()),
+    "denominator": (
+        lambda p, d: fm.regression_loss(p, torch.ones_like(p), denominator=d),
+        FULL,
+        (),
+    ),
 }
 
 
@@ -57,7 +73,11 @@ def test_first_and_second_derivatives(backend, name):
     function, *shapes = CASES[name]
     inputs, thorough = leaves(*shapes), backend == "cpu"
     assert torch.autograd.gradcheck(
-        function, inputs, fast_mode=not thorough, check_forward_ad=thorough, check_batched_grad=thorough
+        function,
+        inputs,
+        fast_mode=not thorough,
+        check_forward_ad=thorough,
+        check_batched_grad=thorough,
     )
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=not thorough)
 
@@ -117,7 +137,9 @@ def test_jvp_gives_the_right_tangent(backend):
 def test_vmap_and_per_sample_gradients(backend):
     pred, x0, x1, t = *torch.randn(3, 4, 2, 5), torch.rand(4, 2)
     assert_near(torch.vmap(torch.func.grad(fm.cfm_loss))(pred, x0, x1, t), 0.2 * (pred - x1 + x0))
-    drawn = torch.vmap(lambda x: fm.sample_path(x).x_t, randomness="different")(torch.zeros(2, 3, 5))
+    drawn = torch.vmap(lambda x: fm.sample_path(x).x_t, randomness="different")(
+        torch.zeros(2, 3, 5)
+    )
     assert not torch.equal(drawn[0], drawn[1])
 
 

@@ -148,7 +148,13 @@ def test_a_tensor_whose_memory_was_freed_is_refused():
 def test_arbitrary_op_arguments_are_refused_or_match_the_reference():
     rng = random.Random(0)
     seed = torch.tensor(3)
-    tensors = [torch.randn(3, 70), torch.randn(3), torch.randn(1, 70), torch.randn(70), torch.randn(0)]
+    tensors = [
+        torch.randn(3, 70),
+        torch.randn(3),
+        torch.randn(1, 70),
+        torch.randn(70),
+        torch.randn(0),
+    ]
     tensors += [torch.rand(3, 70) > 0.5, torch.ones(3, 70).int(), torch.randn(3, 70, 2), seed]
     accepted = 0
     for _ in range(1500):

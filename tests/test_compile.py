@@ -41,9 +41,15 @@ def test_a_training_step_with_dynamic_shapes(backend):
 OPTIONS = {
     **{name: ({"path": path}, {}) for name, (path, _, _) in PATHS.items()},
     "bridge": ({"path": fm.BrownianBridge(0.5), "predict": "score"}, {"space": "noise"}),
-    "jit": ({"t": fm.LogitNormal(0.8, 0.8), "predict": "data"}, {"space": "velocity", "floor": 0.05}),
+    "jit": (
+        {"t": fm.LogitNormal(0.8, 0.8), "predict": "data"},
+        {"space": "velocity", "floor": 0.05},
+    ),
     "huber": ({"t": fm.Beta(shift=3)}, {"penalty": fm.PseudoHuber(0.1), "denominator": 7}),
-    "min-snr": ({"t": fm.Stratified(axes=2)}, {"weight": fm.MinSNRWeighting(), "reduction": "sample"}),
+    "min-snr": (
+        {"t": fm.Stratified(axes=2)},
+        {"weight": fm.MinSNRWeighting(), "reduction": "sample"},
+    ),
 }
 
 
@@ -153,7 +159,9 @@ def test_opcheck(backend):
         fm.euler_step(x1, pred, 0.1, out=torch.empty_like(x1))
         options = {"method": "dopri5", "guidance": fm.CFGZeroStar(2.0), "callback": lambda *_: None}
         fm.sample(guided_model, pred[0], times=[0, 0.01], **options)
-    first_calls = dict(reversed([call for call in recorder.calls if call[0].namespace == "fmkernels"]))
+    first_calls = dict(
+        reversed([call for call in recorder.calls if call[0].namespace == "fmkernels"])
+    )
     assert len(first_calls) == 8
     for op, args in first_calls.items():
         if op != torch.ops.fmkernels.combine_out.default:
@@ -172,7 +180,10 @@ def test_the_default_step_is_three_passes_and_reads_no_value():
 
 @needs_cuda
 def test_cuda_graphs_capture_a_step_and_draw_fresh_noise_on_triton():
-    x1, gain = torch.randn(8, 256, device="cuda"), torch.ones(256, device="cuda", requires_grad=True)
+    x1, gain = (
+        torch.randn(8, 256, device="cuda"),
+        torch.ones(256, device="cuda", requires_grad=True),
+    )
     mask = torch.rand(8, device="cuda") > 0.3
 
     def step():

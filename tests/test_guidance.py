@@ -27,7 +27,10 @@ def projected(cond, uncond):
 
 
 RULES = {
-    "cfg": (lambda **options: fm.CFG(4, **options), lambda cond, uncond: uncond + 4 * (cond - uncond)),
+    "cfg": (
+        lambda **options: fm.CFG(4, **options),
+        lambda cond, uncond: uncond + 4 * (cond - uncond),
+    ),
     "rescale": (lambda **options: fm.CFG(4, rescale=0.7, **options), rescaled),
     "zero star": (lambda **options: fm.CFGZeroStar(4, **options), zero_star),
     "apg": (lambda **options: fm.APG(4, eta=0.2, norm_threshold=2.5, **options), projected),
@@ -39,11 +42,17 @@ RULES = {
 def test_each_rule_in_each_space(backend, name, space):
     make, formula = RULES[name]
     x, cond, uncond = torch.randn(3, 4, 6, 5)
-    branches = [fm.convert(y.double(), x.double(), 0.4, source="velocity", to=space) for y in (cond, uncond)]
+    branches = [
+        fm.convert(y.double(), x.double(), 0.4, source="velocity", to=space) for y in (cond, uncond)
+    ]
     exact = fm.convert(formula(*branches), x.double(), 0.4, source=space, to="velocity")
     output = fm.Guided(cond=cond, uncond=uncond)
     assert_near(fm.guide(output, x, 0.4, make(space=space)), exact, 1e-5)
-    assert_near(fm.sample(lambda x, t: output, x, times=[0.4, 0.5], guidance=make(space=space)), x + 0.1 * exact, 1e-5)
+    assert_near(
+        fm.sample(lambda x, t: output, x, times=[0.4, 0.5], guidance=make(space=space)),
+        x + 0.1 * exact,
+        1e-5,
+    )
 
 
 @pytest.mark.parametrize("name", RULES)
@@ -73,7 +82,9 @@ def test_gradients_flow_through_guidance(name):
     def run(x0):
         return fm.sample(model, x0, steps=2, guidance=RULES[name][0](), differentiable=True)
 
-    assert torch.autograd.gradcheck(run, torch.randn(2, 3, 2, dtype=torch.float64, requires_grad=True))
+    assert torch.autograd.gradcheck(
+        run, torch.randn(2, 3, 2, dtype=torch.float64, requires_grad=True)
+    )
 
 
 def test_the_unconditional_branch_is_skipped_outside_the_interval():
@@ -102,7 +113,9 @@ def test_the_unconditional_branch_is_skipped_outside_the_interval():
 def test_zero_steps_leave_the_state():
     x0 = torch.randn(2, 3, 2)
     result = fm.sample(model, x0, steps=4, guidance=fm.CFGZeroStar(3, zero_steps=1))
-    assert torch.equal(result, fm.sample(model, x0, times=[0.25, 0.5, 0.75, 1], guidance=fm.CFGZeroStar(3)))
+    assert torch.equal(
+        result, fm.sample(model, x0, times=[0.25, 0.5, 0.75, 1], guidance=fm.CFGZeroStar(3))
+    )
 
 
 def test_apg_with_momentum_against_diffusers():
@@ -111,6 +124,9 @@ def test_apg_with_momentum_against_diffusers():
     running = peer.MomentumBuffer(-0.5)
     for step in range(4):
         output = model(x, torch.full((2,), step / 4))
-        x = x + peer.normalized_guidance(output.cond, output.uncond, 3.0, running, 0.2, 1.0, True) / 4
+        x = (
+            x
+            + peer.normalized_guidance(output.cond, output.uncond, 3.0, running, 0.2, 1.0, True) / 4
+        )
     rule = fm.APG(4, eta=0.2, norm_threshold=1.0, momentum=-0.5, space="velocity")
     assert_near(fm.sample(model, x0, steps=4, guidance=rule), x, 1e-5)

@@ -41,7 +41,9 @@ def test_every_mix_of_dtypes_rounds_once(backend, source, data):
     check_interpolation(x0, x1, torch.rand(3))
 
 
-@pytest.mark.parametrize("shape", [(), (1,), (5,), (0,), (0, 3), (3, 0, 2), (1, 1), (300, 2), (1, 9001)])
+@pytest.mark.parametrize(
+    "shape", [(), (1,), (5,), (0,), (0, 3), (3, 0, 2), (1, 1), (300, 2), (1, 9001)]
+)
 def test_tiny_odd_and_empty_shapes(backend, shape):
     x1 = torch.randn(shape)
     for x0 in (torch.randn(shape), fm.noise_like(x1)):
@@ -74,7 +76,9 @@ def test_half_precision_conversions_match_torch_exactly(instruction_set, dtype):
 
 def test_the_ends_are_exact(backend):
     x0, x1 = torch.randn(2, 50), torch.randn(2, 50)
-    assert torch.equal(fm.interpolate(x0, x1, torch.tensor([0.0, 1.0])), torch.stack([x0[0], x1[1]]))
+    assert torch.equal(
+        fm.interpolate(x0, x1, torch.tensor([0.0, 1.0])), torch.stack([x0[0], x1[1]])
+    )
     assert torch.equal(fm.interpolate(x0, x1, 1), x1)
 
 

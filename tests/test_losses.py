@@ -46,7 +46,9 @@ def check_random_case(seed, most):
         "weight": rng.choice([None, 0.3, leading(DTYPES)]),
         "mask": rng.choice([None, leading(DTYPES) > 0.4, leading([torch.float32])]),
         "reduction": rng.choice(["mean", "sum", "none", "sample" if shape else "mean"]),
-        "penalty": rng.choice(["squared", "absolute", fm.PseudoHuber(leading([torch.float32]) + 0.1)]),
+        "penalty": rng.choice(
+            ["squared", "absolute", fm.PseudoHuber(leading([torch.float32]) + 0.1)]
+        ),
     }
     loss = fm.cfm_loss(pred, x0, x1, t, **options)
     source = x0.materialize(torch.float64) if isinstance(x0, fm.Noise) else x0.double()
@@ -104,7 +106,9 @@ def test_a_mask_selects(backend, dtype):
     assert_near(torch.autograd.grad(loss, pred)[0], (mask * 2.0 / 60).expand(4, 6, 5), 4e-3)
 
     for reduction in ("mean", "sample"):
-        nothing = fm.regression_loss(pred, pred + 1, mask=torch.zeros_like(mask), reduction=reduction)
+        nothing = fm.regression_loss(
+            pred, pred + 1, mask=torch.zeros_like(mask), reduction=reduction
+        )
         assert not nothing.any()
         assert not torch.autograd.grad(nothing.sum(), pred)[0].any()
 
@@ -127,8 +131,14 @@ def test_a_zero_weight_does_not_hide_nan(backend):
 
 @pytest.mark.parametrize("as_tensor", [False, True])
 def test_a_denominator_replaces_the_count(backend, as_tensor):
-    pred, target, mask = torch.randn(4, 6, requires_grad=True), torch.randn(4, 6), torch.rand(4, 6) > 0.5
-    loss = fm.regression_loss(pred, target, mask=mask, denominator=torch.tensor(77) if as_tensor else 77)
+    pred, target, mask = (
+        torch.randn(4, 6, requires_grad=True),
+        torch.randn(4, 6),
+        torch.rand(4, 6) > 0.5,
+    )
+    loss = fm.regression_loss(
+        pred, target, mask=mask, denominator=torch.tensor(77) if as_tensor else 77
+    )
     difference = (pred.double() - target) * mask
     assert_near(loss, difference.square().sum() / 77)
     assert_near(torch.autograd.grad(loss, pred)[0], 2 * difference / 77)

@@ -43,7 +43,9 @@ def check_against_reference(count):
     options = {"seed": 0xFEDCBA9876543210, "full_shape": [2**40], "offset": [2**34 - 1001]}
     with fm.use_backend("reference"):
         exact = draw(count, dtype=torch.float64, **options)
-    torch.testing.assert_close(draw(count, dtype=torch.float64, **options), exact, rtol=0, atol=2e-14)
+    torch.testing.assert_close(
+        draw(count, dtype=torch.float64, **options), exact, rtol=0, atol=2e-14
+    )
     torch.testing.assert_close(draw(count, **options).double(), exact, rtol=0, atol=2.5e-6)
 
 

@@ -21,7 +21,9 @@ def test_the_model_gets_one_time_per_sample_at_full_precision(dtype, t):
 def test_a_generator_repeats_the_whole_batch():
     x1, path = torch.randn(4, 3), fm.ConstantNoise(1.0)
     state = torch.get_rng_state()
-    a, b = (fm.sample_path(x1, path=path, generator=torch.Generator().manual_seed(3)) for _ in range(2))
+    a, b = (
+        fm.sample_path(x1, path=path, generator=torch.Generator().manual_seed(3)) for _ in range(2)
+    )
     assert torch.equal(a.x_t, b.x_t)
     assert torch.equal(state, torch.get_rng_state())
 
@@ -45,7 +47,9 @@ def test_a_rearranged_batch_follows_each_element(backend, name, time_shape):
     moved = batch.rearranged(view)
     assert isinstance(moved.x0, fm.Noise) == stays_a_seed
     assert torch.equal(moved.x_t, view(batch.x_t))
-    assert_near(moved.loss(view(x1), reduction="none"), view(batch.loss(x1, reduction="none")), 1e-5)
+    assert_near(
+        moved.loss(view(x1), reduction="none"), view(batch.loss(x1, reduction="none")), 1e-5
+    )
 
 
 @pytest.mark.parametrize("shape", [(8, 1000), (8, 20_000)])

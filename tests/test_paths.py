@@ -21,7 +21,9 @@ def test_states_and_targets(backend, name):
         x_t, target = fm.interpolate_with_target(x0, x1, t, path=PATHS[name][0], predict=kind)
         assert_near(x_t, exact_x)
         assert_near(target, targets[kind])
-        assert_near(fm.sample_path(x1, x0=x0, t=t, path=PATHS[name][0], predict=kind).target(), target)
+        assert_near(
+            fm.sample_path(x1, x0=x0, t=t, path=PATHS[name][0], predict=kind).target(), target
+        )
 
 
 @pytest.mark.parametrize("name", PATHS)
@@ -55,7 +57,9 @@ def test_results_at_the_ends_are_the_limits_wherever_those_exist(name, end):
         return (
             fm.convert(a, b, t, source=source, to=to, path=path),
             fm.cfm_loss(a + b, a, b, t, path=path, predict=source, space=to),
-            fm.cfm_loss(a + b, a, b, t, path=path, predict=source, weight=fm.MinSNRWeighting(), space=to),
+            fm.cfm_loss(
+                a + b, a, b, t, path=path, predict=source, weight=fm.MinSNRWeighting(), space=to
+            ),
         )
 
     compared = 0
@@ -64,7 +68,9 @@ def test_results_at_the_ends_are_the_limits_wherever_those_exist(name, end):
         at_end = results(end, torch.float32, *pair)
         for index in range(2 if near[1] > 1e8 else 3):
             if torch.allclose(near[index], nearer[index], rtol=1e-3, atol=1e-3):
-                torch.testing.assert_close(at_end[index].double(), nearer[index], rtol=1e-4, atol=1e-4)
+                torch.testing.assert_close(
+                    at_end[index].double(), nearer[index], rtol=1e-4, atol=1e-4
+                )
                 compared += 1
     assert compared >= 20
 
@@ -75,7 +81,9 @@ def test_a_floor_bounds_the_conversion(backend):
     velocity = fm.convert(y, x_t, t, source="data", to="velocity", floor=0.05)
     assert_near(velocity, (y - x_t) / torch.tensor([[0.5], [0.05], [0.05]]))
     reverse = fm.Linear().reversed()
-    assert_near(fm.convert(y, x_t, 1 - t, source="data", to="velocity", floor=0.05, path=reverse), -velocity)
+    assert_near(
+        fm.convert(y, x_t, 1 - t, source="data", to="velocity", floor=0.05, path=reverse), -velocity
+    )
 
 
 @pytest.mark.parametrize("drawn", [False, True])
@@ -122,7 +130,9 @@ def test_gradients_reach_a_learned_schedule(backend):
         batch = fm.sample_path(x1, x0=fm.noise_like(x0, seed=0), t=t, path=path)
         return batch.loss(batch.x_t.sin())
 
-    assert torch.autograd.gradcheck(loss, torch.tensor(1.5, dtype=torch.float64, requires_grad=True))
+    assert torch.autograd.gradcheck(
+        loss, torch.tensor(1.5, dtype=torch.float64, requires_grad=True)
+    )
 
 
 def test_a_custom_path_works_in_inference_mode():
@@ -156,7 +166,9 @@ def test_against_metas_flow_matching():
     ]:
         peer = AffineProbPath(scheduler)
         sample = peer.sample(x0, x1, t)
-        torch.testing.assert_close(fm.interpolate_with_target(x0, x1, t, path=path), (sample.x_t, sample.dx_t))
+        torch.testing.assert_close(
+            fm.interpolate_with_target(x0, x1, t, path=path), (sample.x_t, sample.dx_t)
+        )
         for source, to in itertools.permutations(names, 2):
             expected = getattr(peer, f"{names[source]}_to_{names[to]}")(x0, x1, t.view(-1, 1, 1))
             assert_near(fm.convert(x0, x1, t, source=source, to=to, path=path), expected, 1e-10)
@@ -169,8 +181,15 @@ def test_against_torchcfm():
         (peer.ConditionalFlowMatcher(0.3), fm.ConstantNoise(0.3), x0, z),
         (peer.TargetConditionalFlowMatcher(0.3), fm.Linear(0.3), z, None),
         (peer.SchrodingerBridgeConditionalFlowMatcher(0.3), fm.BrownianBridge(0.3), x0, z),
-        (peer.VariancePreservingConditionalFlowMatcher(0.3), fm.ConstantNoise(0.3, fm.Cosine()), x0, z),
+        (
+            peer.VariancePreservingConditionalFlowMatcher(0.3),
+            fm.ConstantNoise(0.3, fm.Cosine()),
+            x0,
+            z,
+        ),
     ]:
         x_t = matcher.sample_xt(x0, x1, t, z)
         expected = x_t, matcher.compute_conditional_flow(x0, x1, t, x_t)
-        torch.testing.assert_close(fm.interpolate_with_target(source, x1, t, path=path, noise=noise), expected)
+        torch.testing.assert_close(
+            fm.interpolate_with_target(source, x1, t, path=path, noise=noise), expected
+        )

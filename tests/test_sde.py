@@ -30,7 +30,9 @@ def test_every_path_and_prediction_in_both_directions(name, predict):
     times = fm.UniformGrid().times(40, path=mixture.path)
     for grid in (times, times[::-1]):
         options = {"method": "heun", "diffusion": 1.0, "path": mixture.path, "predict": predict}
-        result = fm.sample(mixture.model(predict), mixture.draw(2000, grid[0]), times=grid, **options)
+        result = fm.sample(
+            mixture.model(predict), mixture.draw(2000, grid[0]), times=grid, **options
+        )
         assert_marginal(result, mixture, grid[-1])
 
 
@@ -42,17 +44,24 @@ def test_weak_order(method, order):
     def response(steps):
         times = torch.linspace(0, 0.9, steps + 1, dtype=torch.float64)
         options = {"times": times, "method": method, "diffusion": 1.0, "seed": 0}
-        return (fm.sample(gaussian.model(), x0, **options) - fm.sample(gaussian.model(), 0 * x0, **options))[0, 0]
+        return (
+            fm.sample(gaussian.model(), x0, **options)
+            - fm.sample(gaussian.model(), 0 * x0, **options)
+        )[0, 0]
 
     t = torch.linspace(0, 0.9, 100_001, dtype=torch.float64)
     exact = gaussian.variance(t[-1]).sqrt() * torch.trapezoid(-0.5 / gaussian.variance(t), t).exp()
-    assert math.log2((response(40) - exact) / (response(80) - exact)) == pytest.approx(order, abs=0.2)
+    assert math.log2((response(40) - exact) / (response(80) - exact)) == pytest.approx(
+        order, abs=0.2
+    )
 
 
 def test_seeds_repeat_and_every_step_has_its_own_noise(backend):
     def run(**options):
         zeros = torch.zeros(2, 200)
-        return fm.langevin(torch.zeros_like, zeros, steps=3, dt=1, diffusion=1, trajectory=True, **options)
+        return fm.langevin(
+            torch.zeros_like, zeros, steps=3, dt=1, diffusion=1, trajectory=True, **options
+        )
 
     stream = fm.noise_like(torch.zeros(3, 2, 200), seed=5).materialize()
     assert_near(run(seed=5).diff(dim=0), stream)
@@ -67,7 +76,9 @@ def test_sde_step(backend, dt):
     score = (s * u - x) / (1 - s)
     exact = x + u * dt + 0.32 * score * abs(dt) + 0.8 * math.sqrt(abs(dt)) * noise.materialize()
     assert_near(fm.sde_step(x, u, t, dt, diffusion=0.8, noise=noise), exact)
-    assert_near(fm.sde_step(x, score.float(), t, dt, diffusion=0, predict="score"), x + u * dt, 1e-5)
+    assert_near(
+        fm.sde_step(x, score.float(), t, dt, diffusion=0, predict="score"), x + u * dt, 1e-5
+    )
 
 
 def test_the_sampler_takes_those_steps_and_can_leave_out_the_last_noise():
@@ -78,13 +89,17 @@ def test_the_sampler_takes_those_steps_and_can_leave_out_the_last_noise():
 
 
 def test_a_diffusion_with_its_own_pole_gives_a_finite_first_step():
-    result = fm.sample(Mixture().model(), torch.randn(3000, 2), diffusion=lambda t: ((1 - t) / t).sqrt())
+    result = fm.sample(
+        Mixture().model(), torch.randn(3000, 2), diffusion=lambda t: ((1 - t) / t).sqrt()
+    )
     assert_marginal(result, Mixture(), 1.0)
 
 
 def test_langevin_reaches_its_stationary_law():
     gaussian = Mixture(means=((1.0, -2.0),))
-    x = fm.langevin(lambda x: gaussian.field(x, 1.0, "score"), torch.zeros(5000, 2), steps=300, dt=0.01)
+    x = fm.langevin(
+        lambda x: gaussian.field(x, 1.0, "score"), torch.zeros(5000, 2), steps=300, dt=0.01
+    )
     assert_marginal(x, gaussian, 1.0)
 
 

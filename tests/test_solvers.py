@@ -1,6 +1,5 @@
 """ODE solvers and the sampling loop."""
 
-import itertools
 import math
 
 import pytest
@@ -36,7 +35,9 @@ def test_order_of_convergence(method, span):
     errors = []
     for steps in (64, 128):
         # Uneven steps, which multistep coefficients must account for.
-        times = span[0] + (span[1] - span[0]) * torch.linspace(0, 1, steps + 1, dtype=torch.float64).expm1() / math.expm1(1)
+        times = span[0] + (span[1] - span[0]) * torch.linspace(
+            0, 1, steps + 1, dtype=torch.float64
+        ).expm1() / math.expm1(1)
         result = fm.sample(gaussian.model(), x, times=times, method=method)
         errors.append((result - gaussian.flow(x, *span)).norm())
     assert math.log2(errors[0] / errors[1]) >= ORDERS[method] - 0.2
@@ -46,23 +47,38 @@ def test_order_of_convergence(method, span):
 @pytest.mark.parametrize("name", PATHS)
 @pytest.mark.parametrize("predict", KINDS)
 def test_every_path_prediction_and_method_from_end_to_end_and_back(name, predict):
-    gaussian, x = Mixture(name, ONE_MEAN), torch.randn(4, 2)
-    times = fm.UniformGrid().times(40, path=gaussian.path)
-    for method, grid in itertools.product(METHODS, (times, times[::-1])):
-        options = {"method": method, "path": gaussian.path, "predict": predict}
-        result = fm.sample(gaussian.model(predict), x, times=grid[::40] if method == "dopri5" else grid, **options)
-        error = (result - gaussian.flow(x, grid[0], grid[-1])).abs().max()
-        assert error < (0.4 if method == "euler" else 0.06), (method, grid[0], error)
+    gaussian, x = Mixture(name, ONE_MEAN), torch.randn(4, 2, dtype=torch.float64)
+    options = {"path": gaussian.path, "predict": predict}
+
+    def error(method, steps, direction):
+        times = fm.UniformGrid().times(steps, path=gaussian.path)[::direction]
+        result = fm.sample(gaussian.model(predict), x, times=times, method=method, **options)
+        return (result - gaussian.flow(x, times[0], times[-1])).abs().max()
+
+    for direction in (1, -1):
+        assert error("dopri5", 1, direction) < 5e-3
+        for method in ORDERS:
+            assert error(method, 40, direction) < error(method, 10, direction) / 2.2, method
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_back_ends_agree_with_float64(backend, method, dtype):
     x0 = torch.randn(3, 5).to(dtype)
-    options = {"method": method, "predict": "data", "times": [0, 0.2, 0.5, 0.7], "rtol": 1e-3, "atol": 1e-3}
+    options = {
+        "method": method,
+        "predict": "data",
+        "times": [0, 0.2, 0.5, 0.7],
+        "rtol": 1e-3,
+        "atol": 1e-3,
+    }
     result = fm.sample(wavy, x0, **options)
     with fm.use_backend("reference"):
-        assert_near(result, fm.sample(wavy, x0.double(), **options), 1e-5 if dtype == torch.float32 else 5e-3)
+        assert_near(
+            result,
+            fm.sample(wavy, x0.double(), **options),
+            1e-5 if dtype == torch.float32 else 5e-3,
+        )
     assert result.dtype == dtype
 
 
@@ -80,7 +96,9 @@ def test_half_precision_does_not_drift(backend):
 @pytest.mark.parametrize("method", ["euler", "dpmpp_2m", "unipc"])
 def test_the_last_step_lands_on_a_data_prediction(method):
     data = torch.randn(3, 2)
-    assert_near(fm.sample(lambda x, t: data, torch.randn(3, 2), predict="data", method=method), data)
+    assert_near(
+        fm.sample(lambda x, t: data, torch.randn(3, 2), predict="data", method=method), data
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -114,7 +132,9 @@ def test_any_shape_and_a_model_that_returns_zeros(method, shape):
 def test_memory_does_not_grow_with_the_steps(method):
     x0 = torch.randn(4, 1000, requires_grad=True)
     few, many = (
-        memory_use(lambda steps=steps: fm.sample(wavy, x0, steps=steps, method=method), x0.device)[0]
+        memory_use(lambda steps=steps: fm.sample(wavy, x0, steps=steps, method=method), x0.device)[
+            0
+        ]
         for steps in (6, 40)
     )
     assert many <= few + x0.nbytes
@@ -132,10 +152,16 @@ def test_gradients_flow_on_request(method):
 
 
 def test_gradients_reach_the_times():
-    x0, times = torch.randn(2, 2).double(), torch.tensor([0.1, 0.4, 0.6, 0.9]).double().requires_grad_()
+    x0, times = (
+        torch.randn(2, 2).double(),
+        torch.tensor([0.1, 0.4, 0.6, 0.9]).double().requires_grad_(),
+    )
     for method in ("heun", "unipc"):
         assert torch.autograd.gradcheck(
-            lambda times, method=method: fm.sample(wavy, x0, times=times, method=method, differentiable=True), times
+            lambda times, method=method: fm.sample(
+                wavy, x0, times=times, method=method, differentiable=True
+            ),
+            times,
         )
 
 
@@ -145,13 +171,22 @@ def test_gradients_reach_the_times():
 def test_times_that_the_host_cannot_read_give_the_same_result(method, predict, times):
     x0, options = torch.randn(3, 2).double(), {"method": method, "predict": predict}
     unreadable = torch.tensor(times, dtype=torch.float64, requires_grad=True)
-    assert_near(fm.sample(wavy, x0, times=unreadable, **options), fm.sample(wavy, x0, times=times, **options), 1e-10)
+    assert_near(
+        fm.sample(wavy, x0, times=unreadable, **options),
+        fm.sample(wavy, x0, times=times, **options),
+        1e-10,
+    )
 
 
 def test_trajectory_callback_and_progress(capsys):
     x0, seen = torch.randn(3, 2), []
     states = fm.sample(
-        wavy, x0, steps=4, trajectory=True, progress=True, callback=lambda step, t, x: seen.append((step, t, x))
+        wavy,
+        x0,
+        steps=4,
+        trajectory=True,
+        progress=True,
+        callback=lambda step, t, x: seen.append((step, t, x)),
     )
     assert [(step, t) for step, t, _ in seen] == [(0, 0.25), (1, 0.5), (2, 0.75), (3, 1.0)]
     assert torch.equal(states, torch.stack([x0, *[x for _, _, x in seen]]))
@@ -178,7 +213,9 @@ def test_dopri5_meets_its_tolerance_and_restarts_after_an_edit():
     for tolerance in (1e-4, 1e-8):
         result = fm.sample(gaussian.model(), x, method="dopri5", rtol=tolerance, atol=tolerance)
         assert (result - gaussian.flow(x, 0.0, 1.0)).abs().max() < 20 * tolerance
-    result = fm.sample(lambda x, t: x, x, steps=2, method="dopri5", callback=lambda step, t, x: x.mul_(3))
+    result = fm.sample(
+        lambda x, t: x, x, steps=2, method="dopri5", callback=lambda step, t, x: x.mul_(3)
+    )
     assert_near(result, 9 * math.e * x, 1e-5)
 
 
@@ -200,7 +237,9 @@ def test_grids():
     assert fm.KarrasGrid().times(1) == [0, 1]
 
 
-@pytest.mark.parametrize(("method", "theirs"), [("euler", "euler"), ("midpoint", "midpoint"), ("heun", "heun2")])
+@pytest.mark.parametrize(
+    ("method", "theirs"), [("euler", "euler"), ("midpoint", "midpoint"), ("heun", "heun2")]
+)
 def test_fixed_grids_against_torchdiffeq(method, theirs):
     odeint = pytest.importorskip("torchdiffeq").odeint
     x0, times = torch.randn(4, 3).double(), torch.tensor([0, 0.1, 0.5, 0.6, 1], dtype=torch.float64)

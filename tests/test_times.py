@@ -22,7 +22,9 @@ def test_a_shift_means_more_noise_on_a_path_and_on_its_reverse(sampler):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_generators_ranges_and_axes(sampler):
     draw = sampler(levels=(0.1, 0.4), axes=2)
-    first, second = (draw(torch.zeros(30, 7, 2), generator=torch.Generator().manual_seed(1)) for _ in range(2))
+    first, second = (
+        draw(torch.zeros(30, 7, 2), generator=torch.Generator().manual_seed(1)) for _ in range(2)
+    )
     assert torch.equal(first, second)
     assert first.shape == (30, 7)
     assert 0.6 <= first.min() < first.max() <= 0.9

@@ -15,12 +15,15 @@ MAIN_CASES = ["drawn float32", "drawn bfloat16", "given autocast", "step float32
 def test_kernels_compile_to_wide_accesses_without_spills(target):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.triton_targets", target]
-    reports = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+    reports = json.loads(
+        subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])
+    )
 
     assert all(reports.values())
     assert all(kernel["spilled_bytes"] == 0 for case in reports.values() for kernel in case)
     passes = {
-        name: [kernel for kernel in reports[name] if kernel["name"] == "fused_pass"] for name in MAIN_CASES
+        name: [kernel for kernel in reports[name] if kernel["name"] == "fused_pass"]
+        for name in MAIN_CASES
     }
     for kernel in (kernel for case in passes.values() for kernel in case):
         # The narrow ones are a seed, and a time, an upstream gradient or a partial sum.

@@ -19,12 +19,14 @@ class Lane:
     run: Callable[[], object]
     device: torch.device
     calls: int = 1
+    lap_seconds: float = 0.0
     seconds: list[float] = field(default_factory=list)  # per call, for each lap
 
     def warm_up(self) -> None:
         for _ in range(3):
             self.lap()
         self.calls = max(1, round(_SHORTEST_LAP / min(self.seconds)))
+        self.lap_seconds = (self.calls + 1) * min(self.seconds)
         self.seconds.clear()
 
     def lap(self) -> None:

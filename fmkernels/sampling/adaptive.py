@@ -28,16 +28,19 @@ _DOPRI5 = Tableau(
 )
 _LAST_ERROR_WEIGHT = -1 / 40
 
-_FIRST_STEP = 0.05  # of the first interval
+FIRST_STEP = 0.05
 _SAFETY, _MOST_SHRINKAGE, _MOST_GROWTH = 0.9, 0.2, 10.0
 # The model is not called nearer to a pole than this.
 _POLE_MARGIN = 1e-3
 
 
 class Dopri5:
-    def __init__(self, field: Field, rtol: float, atol: float, max_steps: int) -> None:
+    def __init__(
+        self, field: Field, rtol: float, atol: float, max_steps: int, first_step: float = FIRST_STEP
+    ) -> None:
         check_number("rtol", rtol, 0)
         check_number("atol", atol, above=0)
+        check_number("first_step", first_step, above=0)
         check_count("max_steps", max_steps)
         self.field, self.rtol, self.atol, self.max_steps = (
             field,
@@ -46,7 +49,7 @@ class Dopri5:
             max_steps,
         )
         self.attempts = 0
-        self.size = 0.0
+        self.size = float(first_step)
         self.slope: Form | None = None
         self.low = _POLE_MARGIN if field.pole(0.0) else -math.inf
         self.high = 1 - _POLE_MARGIN if field.pole(1.0) else math.inf
@@ -57,8 +60,6 @@ class Dopri5:
     ) -> State:
         """As many steps as it takes to land on `end`."""
         t, goal = _number(start), _number(end)
-        if first:
-            self.size = _FIRST_STEP * abs(goal - t)
         if state is not self.returned:
             self.slope = None
         while t != goal:

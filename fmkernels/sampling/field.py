@@ -15,7 +15,7 @@ from fmkernels import coefficients as cf
 from fmkernels import ops
 from fmkernels.checks import arithmetic_dtype, check_choice, check_data_like
 from fmkernels.ops import Affine, Coefficient, Form
-from fmkernels.paths import LinearVP, Path, Schedule, check_path
+from fmkernels.paths import Path, Schedule, check_path
 from fmkernels.predictions import PREDICTIONS, conversion
 from fmkernels.sampling.diffusion import Diffusion, checked_diffusion, variance_at
 from fmkernels.sampling.guidance import Guidance, Guided
@@ -179,10 +179,9 @@ class Field:
         return flag
 
     def _has_pole(self, end: float) -> bool:
-        level = self.path.noise_level(end)
-        # The caller's own schedule could not be read without a sync. This path has every pole
-        # that one with α = 0 and β = 0 at its ends commonly has.
-        s = self.path.schedule(end) if self.path.takes_numbers else LinearVP().schedule(1.0 - level)
+        if not self.path.takes_numbers:
+            return True  # the caller's own schedule could not be read without a sync
+        level, s = self.path.noise_level(end), self.path.schedule(end)
         gains = [gain for pair in self._conversions for gain in conversion(*pair, s)]
         if self.diffusion is not None:
             gains.append(variance_at(self.diffusion, end, level, s, self.like))

@@ -12,7 +12,7 @@ from fmkernels.noise import noise_like
 from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import LINEAR, Path
 from fmkernels.sampling import multistep
-from fmkernels.sampling.adaptive import Dopri5
+from fmkernels.sampling.adaptive import FIRST_STEP, Dopri5
 from fmkernels.sampling.diffusion import Diffusion
 from fmkernels.sampling.field import Field, Model, State, initial_state, restored
 from fmkernels.sampling.grids import Grid, resolve_times
@@ -53,6 +53,7 @@ def sample(
     rtol: float = 1e-5,
     atol: float = 1e-5,
     max_steps: int = 1000,
+    first_step: float = FIRST_STEP,
     progress: bool = False,
     callback: Callback | None = None,
     trajectory: bool = False,
@@ -73,7 +74,7 @@ def sample(
         denoise_last: Leave the noise out of the SDE's last step.
         seed, generator: For the SDE's noise, as in `noise_like`.
         differentiable: Record the graph, so that gradients flow through sampling.
-        rtol, atol, max_steps: For "dopri5". Rejected steps count towards `max_steps`.
+        rtol, atol, max_steps, first_step: For "dopri5". Rejected steps count towards the limit.
         progress: Show a progress bar.
         callback: Called as `callback(step, t, x)` after each step. It may edit x or return a new one.
         trajectory: Return the states at all times, stacked along a new first axis.
@@ -98,7 +99,7 @@ def sample(
             field, method, noise_like(x0, seed=seed, generator=generator), denoise_last
         )
     elif adaptive:
-        solver = Dopri5(field, rtol, atol, max_steps)
+        solver = Dopri5(field, rtol, atol, max_steps, first_step)
     elif method in multistep.METHODS:
         solver = multistep.Multistep(field, method)
     else:

@@ -1,0 +1,86 @@
+"""Every benchmark case, defined once for the command line and for pytest-benchmark."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from fmkernels.bench import single_ops, solvers, training
+from fmkernels.bench.recipes import RECIPES
+from fmkernels.bench.workload import LAYOUTS, Case, Workload
+
+WORKLOADS: dict[str, Callable[[Case], Workload]] = {
+    **training.WORKLOADS,
+    **single_ops.WORKLOADS,
+    **solvers.WORKLOADS,
+}
+
+CORE_OPS = ("train", "train-given", "guided-euler")
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+_USUAL_DTYPES = DTYPES[:2]
+_CORE_SHAPES = [
+    (256, 2),
+    (32, 50, 32),
+    (128, 3, 32, 32),
+    (256, 4, 32, 32),
+    (16, 16, 128, 128),
+    (2, 16, 21, 60, 104),
+]
+_SOLVER_SHAPES = [(1024, 2), (1, 4096, 64), (8, 4096, 64)]
+
+
+def grid(
+    ops: Iterable[str], shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str] = _USUAL_DTYPES
+) -> list[Case]:
+    return [Case(op, shape, dtype) for op in ops for dtype in dtypes for shape in shapes]
+
+
+PRESETS: dict[str, list[Case]] = {
+    "core": grid(CORE_OPS, _CORE_SHAPES),
+    "recipes": [
+        Case(f"recipe-{name}", recipe.shape, str(recipe.dtype).removeprefix("torch."))
+        for name, recipe in RECIPES.items()
+    ],
+    "solvers": grid(solvers.WORKLOADS, _SOLVER_SHAPES),
+    "image": grid(CORE_OPS, [(256, 4, 32, 32), (8, 4096, 64)]),
+    "video": grid(CORE_OPS, [(2, 16, 21, 60, 104)]),
+    "speech": grid((*CORE_OPS, "masked-loss+backward"), [(32, 1200, 100)]),
+    "robot": grid((*CORE_OPS, "recipe-pi0"), [(32, 50, 32)]),
+}
+
+
+PUBLISHED = ("core", "recipes", "solvers")
+
+
+def sweep(count: int, seed: int, most_elements: int = 10**8) -> list[Case]:
+    """Random cases, with sizes spread evenly in the logarithm from 100 elements up."""
+    rng = random.Random(seed)
+    ops = [*CORE_OPS[:2], *single_ops.WORKLOADS]
+    rng.shuffle(ops)
+    cases = []
+    for index in range(count):
+        elements = 10 ** rng.uniform(2, math.log10(most_elements))
+        row = rng.choice([[2], [7], [101], [1021], [50, 32], [77, 13], [4, 32, 32], [3, 37, 41]])
+        while math.prod(row) > elements:
+            row = row[1:] or [2]
+        rest = max(1, round(elements / math.prod(row)))
+        batch = rng.choice([1, min(rest, 3), min(rest, 32), rest])
+        shape = (batch, *row) if batch == rest else (batch, rest // batch, *row)
+        layout = rng.choice([LAYOUTS[0], *LAYOUTS])
+        cases.append(
+            Case(
+                ops[index % len(ops)], shape, rng.choice(DTYPES), "cpu", layout, rng.choice([1, 2])
+            )
+        )
+    return cases
+
+
+def check_case(case: Case) -> None:
+    if case.device.split(":")[0] not in ("cpu", "cuda"):
+        raise ValueError(f"device must be cpu or cuda, got {case.device!r}")
+    if case.device != "cpu" and not torch.cuda.is_available():
+        raise ValueError(f"device {case.device} is not available")
+    recipe = RECIPES.get(case.op.removeprefix("recipe-"))
+    if recipe and len(case.shape) != len(recipe.shape):
+        raise ValueError(f"{case.op} needs a shape with {len(recipe.shape)} axes")

@@ -1,0 +1,144 @@
+"""Whole sampling loops around a model that costs nothing, which leaves the solver's own time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fmkernels as fm
+from fmkernels.bench.workload import OURS, Case, Run, Workload, compiled, installed
+
+CALLS = 48
+_FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+
+
+def _constant_field(
+    case: Case, method: str, steps: int, **options: Any
+) -> tuple[Workload, Tensor, Tensor]:
+    x0, velocity = case.tensor(), case.tensor()
+
+    def ours() -> Tensor:
+        return fm.sample(lambda x, t: velocity, x0, steps=steps, method=method, **options)
+
+    return Workload({OURS: ours}, lambda: (ours(), x0.double() + velocity)), x0, velocity
+
+
+def scheduler_loop(scheduler: Any, x0: Tensor, velocity: Tensor) -> Run:
+    @torch.no_grad()
+    def run() -> Tensor:
+        scheduler.set_timesteps(CALLS, device=x0.device)
+        scheduler.set_begin_index(0)
+        x = x0
+        for t in scheduler.timesteps:
+            x = scheduler.step(velocity, t, x, return_dict=False)[0]
+        return x
+
+    return run
+
+
+def ode_solver_loop(solver_class: Any, x0: Tensor, velocity: Tensor) -> Run:
+    solver = solver_class(lambda x, t: velocity)
+    return partial(solver.sample, x0, 1 / CALLS, method="euler")
+
+
+def _odeint(x0: Tensor, velocity: Tensor, method: str, **options: Any) -> Run:
+    from torchdiffeq import odeint
+
+    ends = torch.tensor([0.0, 1.0], device=x0.device)
+    return torch.no_grad()(
+        lambda: odeint(lambda t, x: velocity, x0, ends, method=method, options=options)
+    )
+
+
+def euler(case: Case) -> Workload:
+    workload, x0, velocity = _constant_field(case, "euler", CALLS)
+    if installed("diffusers"):
+        from diffusers import FlowMatchEulerDiscreteScheduler
+
+        workload.contestants["diffusers"] = scheduler_loop(
+            FlowMatchEulerDiscreteScheduler(), x0, velocity
+        )
+    if installed("flow_matching"):
+        from flow_matching.solver import ODESolver
+
+        workload.contestants["flow_matching"] = ode_solver_loop(ODESolver, x0, velocity)
+    return workload
+
+
+def rk4(case: Case) -> Workload:
+    workload, x0, velocity = _constant_field(case, "rk4", CALLS // 4)
+    if installed("torchdiffeq"):
+        workload.contestants["torchdiffeq"] = _odeint(x0, velocity, "rk4", step_size=4 / CALLS)
+    return workload
+
+
+def dopri5(case: Case) -> Workload:
+    """A constant field has no error to control, so both solvers are held to eight equal steps."""
+    steps = CALLS // 6
+    workload, x0, velocity = _constant_field(case, "dopri5", steps, first_step=1.0, atol=1.0)
+    if installed("torchdiffeq"):
+        size = {"first_step": 1 / steps, "min_step": 1 / steps, "max_step": 1 / steps}
+        workload.contestants["torchdiffeq"] = _odeint(x0, velocity, "dopri5", **size)
+    return workload
+
+
+def multistep(method: str, scheduler: str, case: Case) -> Workload:
+    workload, x0, velocity = _constant_field(case, method, CALLS)
+    if installed("diffusers"):
+        import diffusers
+
+        workload.contestants["diffusers"] = scheduler_loop(
+            getattr(diffusers, scheduler)(**_FLOW), x0, velocity
+        )
+    return workload
+
+
+def _euler_maruyama(x: Tensor, v: Tensor, t: Tensor) -> Tensor:
+    dt, gain = 1 / CALLS, 0.5 / CALLS / (1 - t)
+    return (x * (1 - gain)).addcmul_(v, dt + gain * t).add_(torch.randn_like(x), alpha=dt**0.5)
+
+
+def sde(case: Case) -> Workload:
+    workload, x0, velocity = _constant_field(case, "euler", CALLS, diffusion=1.0, seed=0)
+    times = (torch.arange(CALLS, device=case.device) / CALLS).unbind()
+
+    def eager() -> Tensor:
+        x, dt = x0, 1 / CALLS
+        for step in range(CALLS):
+            gain = 0.5 * dt / (1 - step * dt)
+            x = (x * (1 - gain)).add_(velocity, alpha=dt + gain * step * dt)
+            x.add_(torch.randn_like(x), alpha=dt**0.5)
+        return x
+
+    def stepped(step: Callable[..., Tensor]) -> Tensor:
+        x = x0
+        for t in times:
+            x = step(x, velocity, t)
+        return x
+
+    def verify() -> tuple[Tensor, Tensor]:
+        x, noise = x0.double(), fm.noise_like(x0, seed=0)
+        for step in range(CALLS):
+            score = (step / CALLS * velocity.double() - x) / (1 - step / CALLS)
+            x = x + (velocity + score / 2) / CALLS + noise.materialize(torch.float64) / CALLS**0.5
+            noise = noise.following()
+        return workload.contestants[OURS](), x
+
+    workload.verify = verify
+    workload.contestants |= {
+        "eager": eager,
+        "compiled": partial(stepped, compiled(_euler_maruyama, case)),
+    }
+    return workload
+
+
+WORKLOADS: dict[str, Callable[[Case], Workload]] = {
+    "sample-euler": euler,
+    "sample-rk4": rk4,
+    "sample-dopri5": dopri5,
+    "sample-dpmpp": partial(multistep, "dpmpp_2m", "DPMSolverMultistepScheduler"),
+    "sample-unipc": partial(multistep, "unipc", "UniPCMultistepScheduler"),
+    "sample-sde": sde,
+}
