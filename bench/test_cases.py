@@ -1,4 +1,4 @@
-"""The published cases under pytest-benchmark. Select some with `-k core`, `-k recipes` and so on."""
+"""The published cases under pytest-benchmark. `-k core`, `-k recipes` and so on select some."""
 
 import dataclasses
 

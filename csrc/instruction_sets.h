@@ -5,25 +5,38 @@
 #include <string>
 #include <vector>
 
+#include "assignment.h"
 #include "plan.h"
+#include "posterior.h"
 
 namespace fm {
 
 using RunFused = void(const Plan&, const Arguments&);
+// Returns the total cost: NaN if an entry is not finite, or if the solve was cancelled.
+using SolveAssignment = double(const AssignmentProblem&);
+using RunPosterior = void(const PosteriorProblem&);
 
 namespace baseline {
 RunFused run_fused;
-}
+SolveAssignment solve_assignment;
+RunPosterior run_posterior;
+}  // namespace baseline
 namespace avx2 {
 RunFused run_fused;
-}
+SolveAssignment solve_assignment;
+RunPosterior run_posterior;
+}  // namespace avx2
 namespace avx512 {
 RunFused run_fused;
-}
+SolveAssignment solve_assignment;
+RunPosterior run_posterior;
+}  // namespace avx512
 
 struct InstructionSet {
   const char* name;
   RunFused* run_fused;
+  SolveAssignment* solve_assignment;
+  RunPosterior* run_posterior;
 };
 
 // Those that this processor runs, narrowest first.

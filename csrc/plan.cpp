@@ -9,7 +9,7 @@ namespace fm {
 namespace {
 
 // Tiles that are a multiple of this have no partial block on any instruction set.
-constexpr int kWidestBlock = 64;
+constexpr int kWidestBlock = 128;
 // Below this length, a vector copy per run loses to a plain gather.
 constexpr int kShortestRun = 16;
 
@@ -34,7 +34,7 @@ std::vector<CounterMap> map_counters(const std::vector<int64_t>& offsets) {
       if (counters.empty() || counters.back() != index / 4) counters.push_back(index / 4);
       places[element] = 4 * (counters.size() - 1) + index % 4;
     }
-    counters.resize(ceil_div(counters.size(), kWidestBlock / 2) * (kWidestBlock / 2));
+    counters.resize(ceil_div(counters.size(), kWidestBlock / 4) * (kWidestBlock / 4));
   }
   return maps;
 }

@@ -17,7 +17,7 @@ constexpr int kMaxForms = 6;
 constexpr int kMaxTerms = 48;
 
 // A tile is the unit of work: small enough for its staged operands to stay in L1.
-constexpr int kMaxTile = 2048;
+constexpr int kMaxTile = 4096;
 // Shorter rows share a tile.
 constexpr int kMinTile = 512;
 

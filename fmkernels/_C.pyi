@@ -1,6 +1,10 @@
 from collections.abc import Sequence
+from typing import Any
 
+from numpy.typing import NDArray
 from torch import Tensor
+
+LARGEST_ASSIGNMENT: int
 
 class Plan:
     def __init__(
@@ -27,3 +31,7 @@ def run(
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
 def select_instruction_set(name: str) -> None: ...
+def assign(
+    costs: NDArray[Any], offsets: NDArray[Any], tolerance: float, threads: int
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+def posterior(points: NDArray[Any], queries: NDArray[Any], threads: int) -> NDArray[Any]: ...

@@ -1,8 +1,13 @@
 """Fused kernels for flow matching, as drop-in PyTorch ops."""
 
 from fmkernels.backends import use_backend
+from fmkernels.couplings import Coupling, EntropicOT, ExactOT
+from fmkernels.couplings.assignment import linear_assignment
+from fmkernels.couplings.exact import ot_permutation
+from fmkernels.couplings.sinkhorn import sinkhorn_plan
 from fmkernels.interpolation import interpolate, interpolate_with_target
 from fmkernels.losses import PseudoHuber, cfm_loss, regression_loss
+from fmkernels.marginal_field import MarginalField
 from fmkernels.noise import Noise, noise_like
 from fmkernels.path_sample import PathSample, sample_path
 from fmkernels.paths import (
@@ -47,7 +52,10 @@ __all__ = [
     "CosMapWeighting",
     "Cosine",
     "CosineGrid",
+    "Coupling",
     "CustomPath",
+    "EntropicOT",
+    "ExactOT",
     "Grid",
     "Guidance",
     "Guided",
@@ -55,6 +63,7 @@ __all__ = [
     "Linear",
     "LinearVP",
     "LogitNormal",
+    "MarginalField",
     "MinSNRWeighting",
     "Mode",
     "Noise",
@@ -79,12 +88,15 @@ __all__ = [
     "interpolate_with_target",
     "langevin",
     "langevin_step",
+    "linear_assignment",
     "log_likelihood",
     "noise_like",
+    "ot_permutation",
     "regression_loss",
     "resolution_shift",
     "sample",
     "sample_path",
     "sde_step",
+    "sinkhorn_plan",
     "use_backend",
 ]

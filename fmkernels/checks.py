@@ -1,4 +1,4 @@
-"""Argument checks for the public functions. They read no tensor's values, so they never sync."""
+"""Argument checks for the public functions. Only `check_finite` reads values, and so syncs."""
 
 import math
 from collections.abc import Sequence
@@ -46,6 +46,11 @@ def check_matches(name: str, value: Any, like_name: str, like: Tensor) -> None:
 def check_data_like(name: str, tensor: Any, like_name: str, like: Tensor) -> None:
     check_data(name, tensor)
     check_matches(name, tensor, like_name, like)
+
+
+def check_finite(name: str, tensor: Tensor) -> None:
+    if not tensor.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity")
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fmkernels import ops
 from fmkernels.checks import arithmetic_dtype, check_choice, check_data
+from fmkernels.couplings import AnyCoupling, paired_source
 from fmkernels.interpolation import lower_interpolation
 from fmkernels.losses import PseudoHuber, lower_cfm_loss, run_loss
-from fmkernels.noise import Noise, make_seed
+from fmkernels.noise import Noise, check_source, make_seed
 from fmkernels.path_point import compared_as, path_point
 from fmkernels.paths import LINEAR, Path, Schedule, as_time, check_path
 from fmkernels.predictions import PREDICTIONS
@@ -44,6 +45,7 @@ class PathSample:
     _time: float | Tensor
     _path: Path
     _predict: str
+    _coupled: bool
     _schedule: Schedule | None
     _kept_target: Tensor | None
     _versions: list[tuple[Tensor, int]]
@@ -68,6 +70,8 @@ class PathSample:
     ) -> Tensor:
         """The loss of `pred` against the unrounded target; `cfm_loss` describes the arguments."""
         self._check_unchanged()
+        if self._coupled:
+            _refuse_score("space", space, self._path)
         lowered = lower_cfm_loss(
             pred,
             self.x0,
@@ -113,6 +117,7 @@ class PathSample:
             time,
             self._path,
             self._predict,
+            self._coupled,
             schedule,
             None if self._kept_target is None else view(self._kept_target),
             self._versions,
@@ -134,6 +139,7 @@ def sample_path(
     t: float | Tensor | TimeSampler | None = None,
     path: Path = LINEAR,
     predict: str = "velocity",
+    coupling: AnyCoupling | None = None,
     noise: Tensor | Noise | None = None,
     generator: torch.Generator | None = None,
 ) -> PathSample:
@@ -143,6 +149,8 @@ def sample_path(
         x0: The source; by default fresh standard normal noise, held as a seed.
         t: Times along the leading axes, or a time sampler; by default `Uniform()`.
         predict: What the model predicts: "velocity", "data", "noise" or "score".
+        coupling: Reorders `x0` to go with `x1`, which keeps its order: "ot", `ExactOT`,
+            `EntropicOT`, or a function of the two that returns indices into `x0`.
         noise: The noise term of a stochastic path; by default drawn as `x0` is.
         generator: For whatever is drawn; by default torch's own.
     """
@@ -157,6 +165,11 @@ def sample_path(
         t = t.flatten()
     if x0 is None:
         x0 = Noise(make_seed(x1.device, None, generator), x1.shape, x1.dtype)
+    if coupling is not None:
+        _refuse_score("predict", predict, path)
+        check_source("x0", x0, "x1", x1)
+        points = x0.materialize(arithmetic_dtype(x1.dtype)) if isinstance(x0, Noise) else x0
+        x0 = paired_source(coupling, points, x1, generator)
     if noise is None and path.is_stochastic:
         noise = Noise(make_seed(x1.device, None, generator), x1.shape, x1.dtype)
 
@@ -175,10 +188,20 @@ def sample_path(
         t,
         path,
         predict,
+        coupling is not None,
         schedule,
         kept_target,
         versions,
     )
+
+
+def _refuse_score(name: str, kind: str | None, path: Path) -> None:
+    """A stochastic path's score comes from its own noise term, which no coupling touches."""
+    if kind == "score" and not path.is_stochastic:
+        raise ValueError(
+            f'{name}="score" is wrong under a coupling: the score is −x0/β only while x0 is '
+            "independent of x1"
+        )
 
 
 def _keeps_target(

@@ -81,6 +81,8 @@ CASES = {
     "step float16": lambda: guided_step(torch.float16),
     "irregular": irregular,
     "beyond int32": beyond_int32,
+    "posterior 2": lambda: fm.MarginalField(torch.rand(50, 2))(torch.rand(9, 2), 0.5),
+    "posterior 8": lambda: fm.MarginalField(torch.rand(50, 8))(torch.rand(9, 8), 0.5),
     "other sizes": other_sizes,
 }
 
@@ -120,18 +122,11 @@ def main(target):
     triton.runtime.driver.set_active(AbsentDevice(target))
     compiled = []
 
-    def compile_instead(call, operands, outputs):
-        launcher = backend.Launcher(call, operands, outputs)
+    def compile_instead(device, launches):
+        for kernel, programs, arguments in launches:
+            compiled.append(kernel.warmup(*arguments, grid=(programs,), num_warps=backend.WARPS))
 
-        def run(call, operands, outputs, fresh):
-            for kernel, programs, arguments in launcher.launches(call, operands, outputs):
-                compiled.append(
-                    kernel.warmup(*arguments, grid=(programs,), num_warps=backend.WARPS)
-                )
-
-        return run
-
-    backend.prepare = compile_instead
+    backend.launch_all = compile_instead
     describe = nvidia_report if target.backend == "cuda" else amd_report
     reports = {}
     for name, case in CASES.items():

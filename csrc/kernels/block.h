@@ -7,9 +7,11 @@
 namespace fm {
 namespace {
 
-constexpr int kBlockVectors = 4;
+constexpr int kBlockVectors = kVectorBytes == 64 ? 8 : 4;  // a quarter of the registers
 template <class T>
 constexpr int kBlockSize = kBlockVectors * kLanes<T>;
+
+constexpr int kPrefetchBytes = 1024;
 
 template <class T>
 struct Block {
@@ -19,8 +21,10 @@ struct Block {
 // The block whose k-th vector is `function` of the k-th vectors of `blocks`.
 template <class T, class Function, class... Blocks>
 FM_INLINE Block<T> map(Function function, const Blocks&... blocks) {
-  return {{function(blocks.vectors[0]...), function(blocks.vectors[1]...),
-           function(blocks.vectors[2]...), function(blocks.vectors[3]...)}};
+  Block<T> result;
+#pragma GCC unroll 8
+  for (int k = 0; k < kBlockVectors; ++k) result.vectors[k] = function(blocks.vectors[k]...);
+  return result;
 }
 
 template <class T>
@@ -63,7 +67,7 @@ struct Cursor {
     Block<T> sum = filled(form.constant);
     for (const TileTerm<T>* term = form.begin; term != form.end; ++term) {
       const T offset = term->offset;
-      if (!term->factor.data) {
+      if (__builtin_expect(!term->factor.data, true)) {
         sum = map<T>([&](auto s, auto x) FM_LAMBDA { return s + offset * x; }, sum,
                      read_block(term->source));
         continue;
@@ -77,21 +81,41 @@ struct Cursor {
     return sum;
   }
 
+  // Whether a form has the same value, `constant(index)`, all over the tile.
+  FM_INLINE bool is_constant(int index) const {
+    return tile.forms[index].begin == tile.forms[index].end;
+  }
+  FM_INLINE T constant(int index) const { return tile.forms[index].constant; }
+
   FM_INLINE void emit(int output, const Block<T>& block) const {
     with_stream<T>(tile.outputs[output], [&](auto* data) FM_LAMBDA {
       std::remove_pointer_t<decltype(data)> padded[kBlockSize<T>];
       auto* to = Whole ? data + first : padded;
-#pragma GCC unroll 4
+      if (Whole) prefetch(to);
+#pragma GCC unroll 8
       for (int k = 0; k < kBlockVectors; ++k) write_vector(to + k * kLanes<T>, block.vectors[k]);
       if (!Whole) std::memcpy(data + first, padded, count * sizeof *data);
     });
   }
 
  private:
+  // The branches between terms leave fewer loads in flight than a plain loop would have.
+  template <class Stored>
+  static FM_INLINE void prefetch(const Stored* block) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + kPrefetchBytes;
+#pragma GCC unroll 16
+    for (size_t byte = 0; byte < kBlockSize<T> * sizeof(Stored); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+    }
+  }
+
   FM_INLINE Block<T> read_block(Stream stream) const {
     if constexpr (!Whole) return read_partial_block(stream);
     Block<T> block;
-    with_stream<T>(stream, [&](auto* data) FM_LAMBDA { block = read_vectors(data + first); });
+    with_stream<T>(stream, [&](auto* data) FM_LAMBDA {
+      prefetch(data + first);
+      block = read_vectors(data + first);
+    });
     return block;
   }
 
@@ -107,9 +131,10 @@ struct Cursor {
 
   template <class Stored>
   static FM_INLINE Block<T> read_vectors(const Stored* from) {
-    constexpr int kStep = kLanes<T>;
-    return {{read_vector<T>(from), read_vector<T>(from + kStep), read_vector<T>(from + 2 * kStep),
-             read_vector<T>(from + 3 * kStep)}};
+    Block<T> block;
+#pragma GCC unroll 8
+    for (int k = 0; k < kBlockVectors; ++k) block.vectors[k] = read_vector<T>(from + k * kLanes<T>);
+    return block;
   }
 };
 

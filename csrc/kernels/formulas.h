@@ -62,24 +62,32 @@ struct Loss {
   static FM_INLINE void apply(const Cursor& at) {
     using T = typename Cursor::Value;
     using V = Vec<T>;
-    const auto multiply = [](V a, V b) FM_LAMBDA { return a * b; };
     const Block<T> residual = at.form(kResidual);
-    const Block<T> mask = at.form(kMask);
-    Block<T> weight = map<T>(multiply, at.form(kWeight), mask);
-    if (at.plan.form_count > kUpstream) weight = map<T>(multiply, weight, at.form(kUpstream));
     const Block<T> constant = std::is_same_v<Penalty, Huber> ? at.form(kConstant) : Block<T>{};
+    const auto value = [](V r, V c) FM_LAMBDA { return Penalty::value(r, c); };
+    const auto slope = [](V r, V c) FM_LAMBDA { return Penalty::slope(r, c); };
     for (size_t k = 0; k < at.plan.results.size(); ++k) {
-      Block<T> result;
-      if (at.plan.results[k] == kValue) {
-        result =
-            map<T>([](V r, V c) FM_LAMBDA { return Penalty::value(r, c); }, residual, constant);
+      const bool gradient = at.plan.results[k] == kGradient;
+      Block<T> result =
+          gradient ? map<T>(slope, residual, constant) : map<T>(value, residual, constant);
+      T gain = 1;
+      const auto multiply = [&](int form) FM_LAMBDA {
+        if (at.is_constant(form)) {
+          gain *= at.constant(form);
+        } else {
+          result = map<T>([](V a, V b) FM_LAMBDA { return a * b; }, result, at.form(form));
+        }
+      };
+      multiply(kWeight);
+      multiply(kUpstream);
+      if (gradient) multiply(kDerivative);
+      if (at.is_constant(kMask) && at.constant(kMask) != 0) {
+        gain *= at.constant(kMask);
+        at.emit(k, map<T>([gain](V x) FM_LAMBDA { return x * gain; }, result));
       } else {
-        result =
-            map<T>([](V r, V c) FM_LAMBDA { return Penalty::slope(r, c); }, residual, constant);
-        result = map<T>(multiply, result, at.form(kDerivative));
+        const auto select = [gain](V x, V m) FM_LAMBDA { return m == 0 ? V{} : x * m * gain; };
+        at.emit(k, map<T>(select, result, at.form(kMask)));
       }
-      at.emit(k, map<T>([](V x, V w, V m) FM_LAMBDA { return m == 0 ? V{} : x * w; }, result,
-                        weight, mask));
     }
   }
 };

@@ -2,9 +2,7 @@
 // docs/noise.md defines the stream; stored seeds depend on it.
 #pragma once
 
-#include <array>
-
-#include "kernels/simd.h"
+#include "kernels/series.h"
 
 namespace fm {
 namespace {
@@ -21,7 +19,7 @@ struct PhiloxState {
 };
 
 FM_INLINE Longs high_words(Longs value) {
-  return (Longs)shuffle<SwapPairs>((Words)value, (Words)value);
+  return (Longs)shuffle<Swap<1>>((Words)value, (Words)value);
 }
 
 FM_INLINE void philox(PhiloxState (&states)[kChains], uint64_t seed) {
@@ -43,30 +41,6 @@ FM_INLINE void philox(PhiloxState (&states)[kChains], uint64_t seed) {
   }
 }
 
-// Taylor coefficients, in x^2, of sin(x) / x (Odd = 1) or cos(x) (Odd = 0).
-template <int Terms, int Odd>
-constexpr std::array<double, Terms> trigonometric_series() {
-  std::array<double, Terms> series{1};
-  for (int k = 1; k < Terms; ++k) series[k] = -series[k - 1] / ((2 * k + Odd) * (2 * k + Odd - 1));
-  return series;
-}
-
-// Taylor coefficients, in s^2, of -2 log((1 + s) / (1 - s)) / s.
-template <int Terms>
-constexpr std::array<double, Terms> logarithm_series() {
-  std::array<double, Terms> series{};
-  for (int k = 0; k < Terms; ++k) series[k] = -4.0 / (2 * k + 1);
-  return series;
-}
-
-template <class V, size_t Terms>
-FM_INLINE V polynomial(const std::array<double, Terms>& series, V x) {
-  V sum = splat<V>(series[Terms - 1]);
-#pragma GCC unroll 16
-  for (int k = Terms - 2; k >= 0; --k) sum = sum * x + Lane<V>(series[k]);
-  return sum;
-}
-
 // Writes two normal values for each lane of the words.
 template <class T>
 FM_INLINE void box_muller(Words radius_words, Words angle_words, T* out) {
@@ -83,7 +57,7 @@ FM_INLINE void box_muller(Words radius_words, Words angle_words, T* out) {
   const V exponent = __builtin_convertvector(shifted >> 23, V);
   const V mantissa = __builtin_convertvector((Floats)((shifted & 0x7FFFFF) + kRootHalfBits), V);
   const V s = (mantissa - 1) / (mantissa + 1);
-  V radius = sqrt(s * polynomial(kLog, s * s) + exponent * T(-2 * 0.6931471805599453));
+  V radius = sqrt(s * polynomial(kLog, s * s) + exponent * T(-2 * kLn2));
 
   // Dropping the top bit folds the angle into [-pi/2, pi/2); a half turn flips both signs.
   const Words folded = angle_words << 1;

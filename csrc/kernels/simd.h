@@ -78,6 +78,11 @@ FM_INLINE V max(V a, V b) {
 }
 
 template <class V>
+FM_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+template <class V>
 FM_INLINE V abs(V value) {
   using Bits = decltype(value < value);
   return (V)((Bits)value & ~(Bits)splat<V>(-0.0));
@@ -124,10 +129,29 @@ struct EvenLanes {
   static constexpr int lane(int i, int lanes) { return i / 2 * 2 + i % 2 * lanes; }
 };
 
-// a1 a0 a3 a2 ...
-struct SwapPairs {
-  static constexpr int lane(int i, int) { return i ^ 1; }
+// a1 a0 a3 a2 ... for a distance of 1.
+template <int Distance>
+struct Swap {
+  static constexpr int lane(int i, int) { return i ^ Distance; }
 };
+
+// Every lane of the result joins all the lanes of `value`.
+template <class V, class Join, int Distance = kLanesOf<V> / 2>
+FM_INLINE V spread(V value, Join join) {
+  value = join(value, shuffle<Swap<Distance>>(value, value));
+  if constexpr (Distance > 1) return spread<V, Join, Distance / 2>(value, join);
+  return value;
+}
+
+template <class V>
+FM_INLINE V spread_min(V value) {
+  return spread(value, [](V a, V b) FM_LAMBDA { return min(a, b); });
+}
+
+template <class V>
+FM_INLINE V spread_sum(V value) {
+  return spread(value, [](V a, V b) FM_LAMBDA { return a + b; });
+}
 
 // The 64-bit product of each lane's low word and `factor`.
 FM_INLINE Longs multiply_low_words(Longs a, uint32_t factor) {
@@ -152,6 +176,17 @@ FM_INLINE Words widen(Shorts value) {
   return (Words)_mm256_cvtepu16_epi32((__m128i)value);
 #else
   return __builtin_convertvector(value, Words);
+#endif
+}
+
+FM_INLINE Vec<double> load_as_doubles(const double* from) { return load<Vec<double>>(from); }
+FM_INLINE Vec<double> load_as_doubles(const float* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtps_pd(-1, _mm256_loadu_ps(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#else
+  return Vec<double>{from[0], from[1]};
 #endif
 }
 

@@ -104,7 +104,7 @@ template <class T, class Action>
 FM_INLINE void with_stream(Stream stream, Action action) {
   if (std::is_same_v<T, double> || stream.dtype == Dtype::kFloat32) {
     action(reinterpret_cast<T*>(stream.data));
-  } else if (stream.dtype == Dtype::kBfloat16) {
+  } else if (__builtin_expect(stream.dtype == Dtype::kBfloat16, true)) {
     action(reinterpret_cast<Bfloat16*>(stream.data));
   } else if (stream.dtype == Dtype::kFloat16) {
     action(reinterpret_cast<Float16*>(stream.data));

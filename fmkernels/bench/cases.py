@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from fmkernels.bench import single_ops, solvers, training
+from fmkernels.bench import couplings, single_ops, solvers, training
 from fmkernels.bench.recipes import RECIPES
 from fmkernels.bench.workload import LAYOUTS, Case, Workload
 
@@ -14,6 +14,7 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     **training.WORKLOADS,
     **single_ops.WORKLOADS,
     **solvers.WORKLOADS,
+    **couplings.WORKLOADS,
 }
 
 CORE_OPS = ("train", "train-given", "guided-euler")
@@ -27,6 +28,7 @@ _CORE_SHAPES = [
     (16, 16, 128, 128),
     (2, 16, 21, 60, 104),
 ]
+_PAIRED = (256, 1024, 4096)
 _SOLVER_SHAPES = [(1024, 2), (1, 4096, 64), (8, 4096, 64)]
 
 
@@ -43,6 +45,13 @@ PRESETS: dict[str, list[Case]] = {
         for name, recipe in RECIPES.items()
     ],
     "solvers": grid(solvers.WORKLOADS, _SOLVER_SHAPES),
+    "couplings": [
+        *grid(["assignment"], [(n, d) for d in (2, 3072) for n in _PAIRED], DTYPES[:1]),
+        *grid(["ot-pairing"], [(n, d) for d in (2, 64, 3072) for n in _PAIRED], DTYPES[:1]),
+        *grid(["ot-step"], [(256, 2), (1024, 2), (256, 784)], DTYPES[:1]),
+        *grid(["sinkhorn"], [(256, 2), (1024, 64)], DTYPES[:1]),
+        *grid(["marginal-field"], [(4096, 2), (4096, 8), (4096, 64), (256, 784)], DTYPES[:1]),
+    ],
     "image": grid(CORE_OPS, [(256, 4, 32, 32), (8, 4096, 64)]),
     "video": grid(CORE_OPS, [(2, 16, 21, 60, 104)]),
     "speech": grid((*CORE_OPS, "masked-loss+backward"), [(32, 1200, 100)]),
@@ -50,7 +59,7 @@ PRESETS: dict[str, list[Case]] = {
 }
 
 
-PUBLISHED = ("core", "recipes", "solvers")
+PUBLISHED = ("core", "recipes", "solvers", "couplings")
 
 
 def sweep(count: int, seed: int, most_elements: int = 10**8) -> list[Case]:

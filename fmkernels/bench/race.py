@@ -13,7 +13,7 @@ from fmkernels.bench.workload import OURS, OURS_COMPILED, Case, Run, Workload
 
 _COPY = "copy"
 _MOST_INPUT_SETS = 32
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 41
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 41
 
 
 class Race:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-_SHORTEST_LAP = 3e-3
+_SHORTEST_LAP, _LONG_LAP = 3e-3, 0.1
 
 
 @dataclass
@@ -23,7 +23,8 @@ class Lane:
     seconds: list[float] = field(default_factory=list)  # per call, for each lap
 
     def warm_up(self) -> None:
-        for _ in range(3):
+        self.lap()
+        while len(self.seconds) < 3 and self.seconds[-1] < _LONG_LAP:
             self.lap()
         self.calls = max(1, round(_SHORTEST_LAP / min(self.seconds)))
         self.lap_seconds = (self.calls + 1) * min(self.seconds)
@@ -31,7 +32,7 @@ class Lane:
 
     def lap(self) -> None:
         # An untimed call takes the caches and the allocator back from the previous lane.
-        if not self.seconds or self.seconds[-1] < 0.1:
+        if not self.seconds or self.seconds[-1] < _LONG_LAP:
             self.run()
         self._synchronize()
         gc.disable()

@@ -1,4 +1,4 @@
-"""Training ops: interpolation, the loss and its backward pass, around a model that costs nothing."""
+"""Training ops: interpolation, the loss and its backward pass, around a free model."""
 
 from collections.abc import Callable
 from functools import partial

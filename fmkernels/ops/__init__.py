@@ -8,6 +8,8 @@ from fmkernels.backends.call import Call, aligned
 from fmkernels.ops.autograd import run
 from fmkernels.ops.library import call_op_out
 from fmkernels.ops.memo import memoized
+from fmkernels.ops.opaque import opaque_op
+from fmkernels.ops.posterior import PointSet
 from fmkernels.ops.routing import is_plain, is_readable, is_transformed, needs_gradient
 from fmkernels.ops.terms import (
     Affine,
@@ -27,12 +29,14 @@ __all__ = [
     "Draw",
     "Form",
     "Lowered",
+    "PointSet",
     "Source",
     "aligned",
     "combination",
     "is_readable",
     "lower",
     "memoized",
+    "opaque_op",
     "run",
     "run_into",
     "runs_on_host",

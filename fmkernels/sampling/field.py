@@ -37,7 +37,7 @@ class State:
 
 @dataclass(slots=True)
 class Prediction:
-    """A model's guided output. Its form may read the model's buffers, so it must be used at once."""
+    """A model's guided output. Its form may read the model's buffers, so use it at once."""
 
     kind: str
     form: Form

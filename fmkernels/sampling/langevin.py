@@ -36,7 +36,7 @@ def langevin(
     callback: Callback | None = None,
     trajectory: bool = False,
 ) -> Tensor:
-    """`steps` Euler-Maruyama steps of `dt` under `score(x)`. `sample` describes the other options."""
+    """`steps` Euler-Maruyama steps of `dt` under `score(x)`. `sample` describes the rest."""
     check_data("x0", x0)
     check_count("steps", steps)
     check_number("dt", dt, above=0)

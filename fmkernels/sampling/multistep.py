@@ -57,7 +57,7 @@ class Multistep:
         self.history = [saved, *self.history[:1]] if self.corrects else [saved]
         self.inverse_length = finite * cf.reciprocal(length)
         if self.corrects and not last:
-            # Leaving the data end, `gain` has no bound; leaving a pole, D was not taken at the start.
+            # Leaving the data end, `gain` has no bound; leaving a pole, D was taken further in.
             usable = cf.positive(beta - 1e-12) * (1.0 - pole)
             self.correction = [usable * gain * weight for weight in _corrector(length, ratio)]
         return state

@@ -76,7 +76,7 @@ def sample(
         differentiable: Record the graph, so that gradients flow through sampling.
         rtol, atol, max_steps, first_step: For "dopri5". Rejected steps count towards the limit.
         progress: Show a progress bar.
-        callback: Called as `callback(step, t, x)` after each step. It may edit x or return a new one.
+        callback: Called as `callback(step, t, x)` after each step. It may edit or replace x.
         trajectory: Return the states at all times, stacked along a new first axis.
     """
     check_data("x0", x0)

@@ -7,7 +7,7 @@ and the pattern of strides, but not on the batch size or on any number's value.
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -17,30 +17,47 @@ from torch import Tensor
 from fmkernels.backends.call import NOISE_CODE, Call
 from fmkernels.backends.layout import Layout, plan_layout
 from fmkernels.backends.triton.kernels_jit import finish_sums, fused_pass
+from fmkernels.backends.triton.posterior_jit import posterior
 
 # Each thread gets whole 16-byte accesses in half precision, in warps of 32 lanes or of 64.
 WARPS = 4
 _TILE = 2048
 _NARROWEST_SPLIT_ROW = 128
 _PARTIAL_SUMS_PER_STEP = 2048
+_POSTERIOR_TILE = (4, 64, 2)  # queries, lanes for each, and points that a lane takes at a time
+
+
+Launch: TypeAlias = tuple[Any, int, tuple[Any, ...]]  # a kernel, its programs and its arguments
 
 
 def prepare(call: Call, operands: list[Tensor], outputs: list[Tensor]) -> Callable[..., None]:
-    device = operands[0].device
+    device, launcher = operands[0].device, Launcher(call, operands, outputs)
+
+    def run(call: Call, operands: list[Tensor], outputs: list[Tensor], fresh: bool) -> None:
+        launch_all(device, launcher.launches(call, operands, outputs))
+
+    return run
+
+
+def launch_posterior(points: Tensor, queries: Tensor) -> Tensor:
+    (point_count, dims), query_count = points.shape, len(queries)
+    results = queries.new_empty(query_count, dims + 1, dtype=torch.float64)
+    tile = _POSTERIOR_TILE
+    arguments = (points, queries, results, point_count, query_count, dims, *tile)
+    launch_all(points.device, [(posterior, triton.cdiv(query_count, tile[0]), arguments)])
+    return results
+
+
+def launch_all(device: torch.device, launches: Sequence[Launch]) -> None:
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
         raise ValueError(
             f"the triton back end cannot run tensors on {device}, except in its interpreter: "
             "set TRITON_INTERPRET=1 before Triton is imported"
         )
-    launcher = Launcher(call, operands, outputs)
-
-    def run(call: Call, operands: list[Tensor], outputs: list[Tensor], fresh: bool) -> None:
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            for kernel, programs, arguments in launcher.launches(call, operands, outputs):
-                kernel[(programs,)](*arguments, num_warps=WARPS)
-
-    return run
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        for kernel, programs, arguments in launches:
+            kernel[(programs,)](*arguments, num_warps=WARPS)
 
 
 class Launcher:
@@ -81,10 +98,7 @@ class Launcher:
             tile_columns,
         )
 
-    def launches(
-        self, call: Call, operands: list[Tensor], outputs: list[Tensor]
-    ) -> list[tuple[Any, int, tuple[Any, ...]]]:
-        """Each kernel to run, with its number of programs and its arguments."""
+    def launches(self, call: Call, operands: list[Tensor], outputs: list[Tensor]) -> list[Launch]:
         arrays = operands + outputs
         totals = tuple(arrays[k] for k in self.summed)
         for k in self.summed:

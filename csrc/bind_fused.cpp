@@ -1,0 +1,77 @@
+// Runs fused passes on tensors. fmkernels/backends has checked each plan against them.
+#include "bindings.h"
+
+namespace fm {
+namespace {
+
+// Shorter passes end sooner than another thread could use the GIL.
+constexpr int64_t kElementsToReleaseGil = 8192;
+
+py::object call_method(py::handle object, py::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// A storage can shrink under its tensors, as when FSDP frees a parameter, so unless the tensor is
+// `fresh` this checks that `array` lies inside it.
+char* data_pointer(py::handle tensor, const Array& array, bool fresh) {
+  static const py::handle data_ptr = PyUnicode_InternFromString("data_ptr"),
+                          untyped_storage = PyUnicode_InternFromString("untyped_storage"),
+                          nbytes = PyUnicode_InternFromString("nbytes");
+  const auto data = call_method(tensor, data_ptr).cast<uintptr_t>();
+  if (!fresh) {
+    const py::object storage = call_method(tensor, untyped_storage);
+    const auto start = call_method(storage, data_ptr).cast<uintptr_t>();
+    const auto size = call_method(storage, nbytes).cast<uintptr_t>();
+    const int64_t bytes = array.dtype == Dtype::kNoise ? 8 : array.span * element_size(array.dtype);
+    if (!start || data + bytes > start + size) {
+      throw py::value_error("a tensor reaches past the end of its memory");
+    }
+  }
+  return reinterpret_cast<char*>(data);
+}
+
+void run(const Plan& plan, const py::list& operands, const py::list& outputs,
+         const py::list& scalars, const py::list& first_indices, double divisor, bool fresh,
+         int threads) {
+  if (int(operands.size()) != plan.operand_count || outputs.size() != plan.results.size() ||
+      scalars.size() != 2 * plan.terms.size()) {
+    throw py::value_error("the operands, outputs or scalars do not match the terms");
+  }
+  Arguments arguments;
+  arguments.divisor = divisor;
+  arguments.fresh = fresh;
+  arguments.threads = threads;
+  int index = 0, noises = 0;
+  for (py::handle operand : operands) {
+    const Array& array = plan.arrays[index];
+    if (array.access != Access::kUnused)
+      arguments.data[index] = data_pointer(operand, array, false);
+    if (array.dtype == Dtype::kNoise) {
+      arguments.first_index[index] = first_indices[noises++].cast<int64_t>();
+    }
+    ++index;
+  }
+  for (py::handle output : outputs) {
+    arguments.data[index] = data_pointer(output, plan.arrays[index], fresh);
+    ++index;
+  }
+  double* next = arguments.scalars;
+  for (py::handle scalar : scalars) *next++ = scalar.cast<double>();
+
+  std::optional<py::gil_scoped_release> release;
+  if (plan.elements >= kElementsToReleaseGil) release.emplace();
+  instruction_set().run_fused(plan, arguments);
+}
+
+}  // namespace
+
+void bind_fused(py::module_& module) {
+  py::class_<Plan>(module, "Plan")
+      .def(py::init<int, bool, std::vector<int64_t>, int, const std::vector<Plan::ArraySpec>&,
+                    const std::vector<std::array<int, 3>>&, std::vector<int>>());
+  module.def("run", run);
+}
+
+}  // namespace fm

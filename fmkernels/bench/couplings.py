@@ -1,0 +1,179 @@
+"""Couplings and the marginal field: the jobs that compare every point with every other."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+import fmkernels as fm
+from fmkernels.bench.training import matcher_loss
+from fmkernels.bench.workload import OURS, Case, Workload, installed
+
+DATA_POINTS = 50_000
+_MOST_CLUSTERED_DIMS = 64
+
+
+def data_points(case: Case, count: int) -> Tensor:
+    """Eight clusters in a few dimensions, and in many the 1/f spectrum and bounds of images."""
+    dims = math.prod(case.shape[1:])
+    if dims <= _MOST_CLUSTERED_DIMS:
+        points = 3 * torch.randn(8, dims)[torch.randint(8, (count,))] + 0.3 * torch.randn(
+            count, dims
+        )
+    else:
+        points = (
+            0.4 * torch.randn(count, 256) / torch.arange(1, 257) @ torch.randn(256, dims)
+        ).clamp(-1, 1)
+    return points.to(case.device, getattr(torch, case.dtype))
+
+
+def _batches(case: Case) -> tuple[Tensor, Tensor, Tensor]:
+    """Noise, data, and the float64 cost of each datum with each noise."""
+    x1 = data_points(case, case.shape[0])
+    x0 = torch.randn_like(x1)
+    return x0, x1, torch.cdist(x1.double(), x0.double()).square()
+
+
+def _total_and_least(cost: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Bellman-Ford on the exchanges gives prices, and any prices bound the least total."""
+    chosen = cost.gather(1, columns[:, None])
+    exchange, prices = cost - chosen, cost.new_zeros(len(cost))
+    for _ in range(len(cost)):
+        raised = (prices[columns, None] - exchange).amax(0)
+        bound = (cost + raised).amin(1).sum() - raised.sum()
+        if bound >= (1 - 5e-7) * chosen.sum():
+            break
+        prices = raised
+    return chosen.sum(), bound
+
+
+def assignment(case: Case) -> Workload:
+    exact = _batches(case)[2]
+    cost, matrix = exact.float(), exact.cpu().numpy()
+    contestants: dict[str, Any] = {OURS: lambda: fm.linear_assignment(cost)}
+    if installed("ot"):
+        from ot import emd
+
+        contestants["POT"] = lambda: emd([], [], matrix, numItermax=10**9)
+    if installed("scipy"):
+        from scipy.optimize import linear_sum_assignment
+
+        contestants["SciPy"] = lambda: linear_sum_assignment(matrix)
+    if installed("lap"):
+        from lap import lapjv
+
+        contestants["lap"] = lambda: lapjv(matrix)
+    return Workload(
+        contestants, lambda: _total_and_least(exact, contestants[OURS]()), tolerance=1e-6
+    )
+
+
+def pairing(case: Case) -> Workload:
+    x0, x1, cost = _batches(case)
+    contestants: dict[str, Any] = {OURS: lambda: x0.index_select(0, fm.ot_permutation(x0, x1))}
+    if installed("torchcfm"):
+        from torchcfm import OTPlanSampler
+
+        sampler = OTPlanSampler("exact")
+        contestants["torchcfm"] = lambda: sampler.sample_plan(x0.float(), x1.float())
+    return Workload(
+        contestants, lambda: _total_and_least(cost, fm.ot_permutation(x0, x1)), tolerance=1e-6
+    )
+
+
+def training_step(case: Case) -> Workload:
+    """A whole OT-CFM step of a small MLP, with Adam."""
+    x0, x1, cost = _batches(case)
+    dims, width = x1.shape[1], 64 if x1.shape[1] <= _MOST_CLUSTERED_DIMS else 512
+    hidden = [
+        layer for size in (dims + 1, width, width) for layer in (nn.Linear(size, width), nn.SELU())
+    ]
+    network = nn.Sequential(*hidden, nn.Linear(width, dims)).to(x1)
+    optimizer = torch.optim.Adam(network.parameters())
+
+    def model(x: Tensor, t: Tensor) -> Tensor:
+        return network(torch.cat([x, t[:, None].to(x)], 1))
+
+    def step(loss: Tensor) -> None:
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def ours() -> None:
+        batch = fm.sample_path(x1, coupling="ot")
+        step(batch.loss(model(batch.x_t, batch.t)))
+
+    contestants: dict[str, Any] = {OURS: ours}
+    if installed("torchcfm"):
+        from torchcfm import ExactOptimalTransportConditionalFlowMatcher
+
+        matcher = ExactOptimalTransportConditionalFlowMatcher()
+        contestants["torchcfm"] = lambda: step(
+            matcher_loss(matcher, model, x1, torch.randn_like(x1))
+        )
+    return Workload(
+        contestants, lambda: _total_and_least(cost, fm.ot_permutation(x0, x1)), tolerance=1e-6
+    )
+
+
+def sinkhorn(case: Case) -> Workload:
+    """At reg = 0.5, a bridge of σ = 0.5. POT stops at the same misplaced mass."""
+    x0, x1, cost = _batches(case)
+    contestants: dict[str, Any] = {OURS: lambda: fm.sinkhorn_plan(x1, x0, 0.5)}
+    if installed("ot"):
+        import ot
+
+        weights = cost.new_full(cost.shape[:1], 1 / len(cost))
+        options = {"numItermax": 10_000, "stopThr": 1e-4 / len(cost) ** 0.5}
+        contestants["POT"] = lambda: ot.sinkhorn(
+            weights, weights, cost, 0.5, "sinkhorn_log", **options
+        )
+
+    def verify() -> tuple[Tensor, Tensor]:
+        """Against the plain iteration in the log domain."""
+        log_plan, log_share = -cost / 0.5, -math.log(len(cost))
+        while (log_plan.logsumexp(1) - log_share).abs().mean() > 1e-3:
+            log_plan = log_plan.log_softmax(1).log_softmax(0) + log_share
+        return (contestants[OURS]() * cost).sum(), (log_plan.exp() * cost).sum()
+
+    return Workload(contestants, verify, tolerance=1e-3)
+
+
+def _attended_velocity(keys: Tensor, x: Tensor, t: Tensor) -> Tensor:
+    """`keys` holds the data and then −‖z‖²/2, which lets each query have its own t."""
+    t = t[:, None].to(x.dtype)
+    queries = torch.cat([x, t], 1) * (t / (1 - t) ** 2)
+    heads = keys[None, None]
+    denoised = scaled_dot_product_attention(queries[None, None], heads, heads, scale=1.0)
+    return (denoised[0, 0, :, :-1] - x) / (1 - t)
+
+
+def marginal_field(case: Case) -> Workload:
+    data = data_points(case, DATA_POINTS)
+    batch = fm.sample_path(data[torch.randint(DATA_POINTS, case.shape[:1])])
+    x, t, field = batch.x_t, batch.t, fm.MarginalField(data)
+
+    def keys(points: Tensor) -> Tensor:
+        return torch.cat([points, -0.5 * points.square().sum(1, keepdim=True)], 1)
+
+    stored = keys(data)
+    return Workload(
+        {OURS: lambda: field(x, t), "attention": lambda: _attended_velocity(stored, x, t)},
+        lambda: (
+            field(x[:64], t[:64]),
+            _attended_velocity(keys(data.double()), x[:64].double(), t[:64]),
+        ),
+        tolerance=1e-3,
+    )
+
+
+WORKLOADS: dict[str, Callable[[Case], Workload]] = {
+    "assignment": assignment,
+    "ot-pairing": pairing,
+    "ot-step": training_step,
+    "sinkhorn": sinkhorn,
+    "marginal-field": marginal_field,
+}
