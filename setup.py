@@ -49,8 +49,8 @@ def write_build_file(ninja: Writer, module: Path) -> None:
         for source in sorted(CSRC.glob("kernels/*.cpp"))
     ]
     for source, target, flags in units:
-        ninja.build(target, "compile", str(source), variables={"flags": flags})
-    ninja.build(str(module), "link", [target for _, target, _ in units])
+        ninja.build([target], "compile", [str(source)], variables={"flags": flags})
+    ninja.build([str(module)], "link", [target for _, target, _ in units])
 
 
 class NinjaBuild(build_ext):

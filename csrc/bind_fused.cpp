@@ -7,6 +7,8 @@ namespace {
 // Shorter passes end sooner than another thread could use the GIL.
 constexpr int64_t kElementsToReleaseGil = 8192;
 
+py::handle name(const char* text) { return PyUnicode_InternFromString(text); }
+
 py::object call_method(py::handle object, py::handle name) {
   PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
   if (!result) throw py::error_already_set();
@@ -16,9 +18,8 @@ py::object call_method(py::handle object, py::handle name) {
 // A storage can shrink under its tensors, as when FSDP frees a parameter, so unless the tensor is
 // `fresh` this checks that `array` lies inside it.
 char* data_pointer(py::handle tensor, const Array& array, bool fresh) {
-  static const py::handle data_ptr = PyUnicode_InternFromString("data_ptr"),
-                          untyped_storage = PyUnicode_InternFromString("untyped_storage"),
-                          nbytes = PyUnicode_InternFromString("nbytes");
+  static const py::handle data_ptr = name("data_ptr"), untyped_storage = name("untyped_storage"),
+                          nbytes = name("nbytes");
   const auto data = call_method(tensor, data_ptr).cast<uintptr_t>();
   if (!fresh) {
     const py::object storage = call_method(tensor, untyped_storage);
@@ -32,24 +33,26 @@ char* data_pointer(py::handle tensor, const Array& array, bool fresh) {
   return reinterpret_cast<char*>(data);
 }
 
-void run(const Plan& plan, const py::list& operands, const py::list& outputs,
-         const py::list& scalars, const py::list& first_indices, double divisor, bool fresh,
-         int threads) {
+void run(const Plan& plan, py::handle count_threads, py::handle call, const py::list& operands,
+         const py::list& outputs, bool fresh) {
+  static const py::handle scalars_name = name("scalars"), divisor = name("divisor"),
+                          first_indices = name("first_indices");
+  const py::list scalars = call.attr(scalars_name);
   if (int(operands.size()) != plan.operand_count || outputs.size() != plan.results.size() ||
       scalars.size() != 2 * plan.terms.size()) {
     throw py::value_error("the operands, outputs or scalars do not match the terms");
   }
   Arguments arguments;
-  arguments.divisor = divisor;
+  arguments.divisor = call.attr(divisor).cast<double>();
   arguments.fresh = fresh;
-  arguments.threads = threads;
+  arguments.threads = plan.elements < kElementsPerThread / 2 ? 1 : count_threads().cast<int>();
   int index = 0, noises = 0;
   for (py::handle operand : operands) {
     const Array& array = plan.arrays[index];
     if (array.access != Access::kUnused)
       arguments.data[index] = data_pointer(operand, array, false);
     if (array.dtype == Dtype::kNoise) {
-      arguments.first_index[index] = first_indices[noises++].cast<int64_t>();
+      arguments.first_index[index] = py::list(call.attr(first_indices))[noises++].cast<int64_t>();
     }
     ++index;
   }
@@ -68,10 +71,15 @@ void run(const Plan& plan, const py::list& operands, const py::list& outputs,
 }  // namespace
 
 void bind_fused(py::module_& module) {
-  py::class_<Plan>(module, "Plan")
-      .def(py::init<int, bool, std::vector<int64_t>, int, const std::vector<Plan::ArraySpec>&,
-                    const std::vector<std::array<int, 3>>&, std::vector<int>>());
-  module.def("run", run);
+  module.def("prepare",
+             [](py::object count_threads, int formula, bool wide, std::vector<int64_t> sizes,
+                int kept, const std::vector<Plan::ArraySpec>& arrays,
+                const std::vector<std::array<int, 3>>& terms, std::vector<int> results) {
+               return py::cpp_function(
+                   [plan = Plan(formula, wide, sizes, kept, arrays, terms, results), count_threads](
+                       py::handle call, const py::list& operands, const py::list& outputs,
+                       bool fresh) { run(plan, count_threads, call, operands, outputs, fresh); });
+             });
 }
 
 }  // namespace fm

@@ -9,9 +9,12 @@ namespace fm {
 namespace {
 
 // Tiles that are a multiple of this have no partial block on any instruction set.
-constexpr int kWidestBlock = 128;
+constexpr int kWidestBlock = 64;
 // Below this length, a vector copy per run loses to a plain gather.
 constexpr int kShortestRun = 16;
+
+// Two thirds of a usual last-level cache. What a virtual machine reports is the host's whole.
+constexpr int64_t kCachedBytes = 21 << 20;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -65,6 +68,7 @@ Plan::Plan(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
     if (factor >= 0) used.at(factor) = true;
     if (source >= 0) used.at(source) = true;
   }
+  int64_t bytes = 0;
   for (const auto& [dtype, strides] : array_specs) {
     const int index = arrays.size();
     Array& array = arrays.emplace_back(Array{static_cast<Dtype>(dtype), strides});
@@ -76,8 +80,10 @@ Plan::Plan(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
       choose_access(array);
       for (int axis = 0; axis < rank; ++axis) array.span += (sizes[axis] - 1) * strides[axis];
       draws_noise |= array.dtype == Dtype::kNoise;
+      bytes += std::min(array.span, elements) * element_size(array.dtype);
     }
   }
+  outgrows_cache = bytes > kCachedBytes;
 }
 
 void Plan::choose_tile() {

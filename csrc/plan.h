@@ -20,6 +20,8 @@ constexpr int kMaxTerms = 48;
 constexpr int kMaxTile = 4096;
 // Shorter rows share a tile.
 constexpr int kMinTile = 512;
+// Less work than this per thread does not repay waking it. A drawn element counts fourfold.
+constexpr int64_t kElementsPerThread = 16384;
 
 constexpr int element_size(Dtype dtype) {
   constexpr int kSizes[] = {4, 2, 2, 8, 1, 0};
@@ -79,6 +81,7 @@ struct Plan {
   int form_count = 0;
   bool draws_noise = false;
   bool has_sums = false;
+  bool outgrows_cache;  // so that an output would be evicted before anything could read it
 
   // A tile is `chunk` steps along axis `split`, with all `inner` elements of the later axes.
   int split;

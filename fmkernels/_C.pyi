@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -6,28 +6,16 @@ from torch import Tensor
 
 LARGEST_ASSIGNMENT: int
 
-class Plan:
-    def __init__(
-        self,
-        formula: int,
-        wide: bool,
-        sizes: Sequence[int],
-        kept: int,
-        arrays: Sequence[tuple[int, Sequence[int]]],
-        terms: Sequence[Sequence[int]],
-        results: Sequence[int],
-    ) -> None: ...
-
-def run(
-    plan: Plan,
-    operands: list[Tensor],
-    outputs: list[Tensor],
-    scalars: list[float],
-    first_indices: list[int],
-    divisor: float,
-    fresh: bool,
-    threads: int,
-) -> None: ...
+def prepare(
+    count_threads: Callable[[], int],
+    formula: int,
+    wide: bool,
+    sizes: Sequence[int],
+    kept: int,
+    arrays: Sequence[tuple[int, Sequence[int]]],
+    terms: Sequence[Sequence[int]],
+    results: Sequence[int],
+) -> Callable[[Any, list[Tensor], list[Tensor], bool], None]: ...
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
 def select_instruction_set(name: str) -> None: ...

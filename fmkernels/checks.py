@@ -69,7 +69,8 @@ def check_number(
     """`value` is a finite number in [low, high] and greater than `above`."""
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not (low <= value <= high and above < value < math.inf):
+    number: Any = value
+    if not (low <= number <= high and above < number < math.inf):
         lower = f"({above:g}" if above >= low else f"[{low:g}"
         upper = "inf)" if high == math.inf else f"{high:g}]"
         raise ValueError(f"{name} must lie in {lower}, {upper}, got {value}")

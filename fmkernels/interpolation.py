@@ -51,9 +51,10 @@ def lower_interpolation(
     schedule: Schedule | None,
     target_kind: str | None,
     target_dtype: torch.dtype | None,
+    dtype: torch.dtype | None = None,
 ) -> ops.Lowered:
     point = path_point(x0, x1, t, path, noise, schedule)
-    outputs = [(point.state(), x1.dtype)]
+    outputs = [(point.state(), dtype or x1.dtype)]
     if target_kind is not None:
         outputs.append((point.target(target_kind), target_dtype or x1.dtype))
     return ops.combination(x1, *outputs)

@@ -95,7 +95,7 @@ def noise_like(
         full_shape, offset: Make this the shard that begins at `offset` in noise of `full_shape`.
     """
     check_data("x", x)
-    seed = make_seed(x.device, seed, generator)
+    seed = make_seed(x, seed, generator)
     if full_shape is None and offset is None:
         return Noise(seed, x.shape, x.dtype)
     if full_shape is None or offset is None:
@@ -113,15 +113,17 @@ def noise_like(
     return Noise(seed, x.shape, x.dtype, first_index, strides)
 
 
-def make_seed(
-    device: torch.device, seed: int | Tensor | None, generator: torch.Generator | None
-) -> Tensor:
-    """An int64 scalar on `device`. It is drawn outside the ops, so that they stay pure."""
+def make_seed(like: Tensor, seed: int | Tensor | None, generator: torch.Generator | None) -> Tensor:
+    """An int64 scalar on `like`'s device. It is drawn outside the ops, so that they stay pure."""
+    device, bounds = like.device, (-(2**63), 2**63 - 1)
     if seed is None:
         if generator is None:
-            return torch.randint(-(2**63), 2**63 - 1, (), device=device)
-        drawn = torch.randint(-(2**63), 2**63 - 1, (), device=generator.device, generator=generator)
-        return drawn.to(device)
+            drawn = torch.randint(*bounds, (), device=device)
+        else:
+            drawn = torch.randint(*bounds, (), device=generator.device, generator=generator).to(
+                device
+            )
+        return ops.agreed(drawn, like).to_local() if ops.is_sharded(like) else drawn
     if generator is not None:
         raise ValueError("give seed or generator, not both")
     if isinstance(seed, Tensor):

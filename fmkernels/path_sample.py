@@ -164,17 +164,17 @@ def sample_path(
     elif isinstance(t, Tensor) and 1 < t.ndim == x1.ndim and t.numel() == t.shape[0] == x1.shape[0]:
         t = t.flatten()
     if x0 is None:
-        x0 = Noise(make_seed(x1.device, None, generator), x1.shape, x1.dtype)
+        x0 = Noise(make_seed(x1, None, generator), x1.shape, x1.dtype)
     if coupling is not None:
         _refuse_score("predict", predict, path)
         check_source("x0", x0, "x1", x1)
         points = x0.materialize(arithmetic_dtype(x1.dtype)) if isinstance(x0, Noise) else x0
         x0 = paired_source(coupling, points, x1, generator)
     if noise is None and path.is_stochastic:
-        noise = Noise(make_seed(x1.device, None, generator), x1.shape, x1.dtype)
+        noise = Noise(make_seed(x1, None, generator), x1.shape, x1.dtype)
 
     # Coefficients that take torch ops are computed once for both passes.
-    schedule = None if path.memo_key else path.schedule(as_time(path, t, x1))
+    schedule = None if path.is_affine else path.schedule(as_time(path, t, x1))
     kind = compared_as(predict) if _keeps_target(x0, x1, noise, predict) else None
     outputs = ops.run(*lower_interpolation(x0, x1, t, path, noise, schedule, kind, torch.float32))
     kept_target = outputs[1] if kind else None

@@ -67,13 +67,26 @@ class Path(ABC):
         return True
 
     @property
+    def is_affine(self) -> bool:
+        """Whether the coefficients are affine in t, so that kernels evaluate them for free."""
+        return False
+
+    @property
     def memo_key(self) -> Hashable:
-        """Identifies a path whose coefficients are affine in t; None for any other."""
+        """Identifies a path that depends on numbers alone; None for any other."""
         return None
 
 
+class _Formula(Path):
+    """A path that its class and its fields define."""
+
+    @property
+    def memo_key(self) -> Hashable:
+        return type(self), *vars(self).values()
+
+
 @dataclass(frozen=True)
-class Linear(Path):
+class Linear(_Formula):
     """α = t, β = 1 − (1 − sigma_min) t."""
 
     sigma_min: float = 0.0
@@ -86,12 +99,12 @@ class Linear(Path):
         return Schedule(t, 1.0 + beta_dot * t if self.sigma_min else 1.0 - t, 1.0, beta_dot)
 
     @property
-    def memo_key(self) -> Hashable:
-        return Linear, self.sigma_min
+    def is_affine(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
-class Cosine(Path):
+class Cosine(_Formula):
     """α = sin(πt/2), β = cos(πt/2)."""
 
     def schedule(self, t: Coefficient) -> Schedule:
@@ -102,7 +115,7 @@ class Cosine(Path):
 
 
 @dataclass(frozen=True)
-class VariancePreserving(Path):
+class VariancePreserving(_Formula):
     """α = exp(−T/2), β = √(1 − α²), T = beta_min s + (beta_max − beta_min) s²/2, s = 1 − t."""
 
     beta_min: float = 0.1
@@ -127,7 +140,7 @@ class VariancePreserving(Path):
 
 
 @dataclass(frozen=True)
-class LinearVP(Path):
+class LinearVP(_Formula):
     """α = t, β = √(1 − t²)."""
 
     def schedule(self, t: Coefficient) -> Schedule:
@@ -140,7 +153,7 @@ class LinearVP(Path):
 
 
 @dataclass(frozen=True)
-class Polynomial(Path):
+class Polynomial(_Formula):
     """α = tⁿ, β = 1 − tⁿ."""
 
     n: float
@@ -220,6 +233,15 @@ class _Derived(Path):
     def takes_numbers(self) -> bool:
         return self.path.takes_numbers
 
+    @property
+    def is_affine(self) -> bool:
+        return self.path.is_affine
+
+    @property
+    def memo_key(self) -> Hashable:
+        key = self.path.memo_key
+        return key and (type(self), getattr(self, "sigma", None), key)
+
 
 @dataclass(frozen=True)
 class _Reversed(_Derived):
@@ -236,11 +258,6 @@ class _Reversed(_Derived):
 
     def noise_level(self, t: Coefficient) -> Coefficient:
         return self.path.noise_level(1.0 - t)
-
-    @property
-    def memo_key(self) -> Hashable:
-        key = self.path.memo_key
-        return key and (_Reversed, key)
 
     def __repr__(self) -> str:
         return f"{self.path!r}.reversed()"
@@ -277,11 +294,6 @@ class ConstantNoise(_Stochastic):
         schedule.gamma = float(self.sigma)
         return schedule
 
-    @property
-    def memo_key(self) -> Hashable:
-        key = self.path.memo_key
-        return key and (ConstantNoise, self.sigma, key)
-
 
 class BrownianBridge(_Stochastic):
     """`path` plus the noise term γ = sigma √(t (1 − t))."""
@@ -296,6 +308,10 @@ class BrownianBridge(_Stochastic):
     @property
     def has_finite_velocity(self) -> bool:
         return self.sigma == 0 and self.path.has_finite_velocity
+
+    @property
+    def is_affine(self) -> bool:
+        return False
 
 
 def check_path(path: Any) -> None:

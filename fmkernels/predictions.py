@@ -5,6 +5,7 @@ by a 2 x 2 solve. The score is the noise over −β. On a path with a noise term
 the score is −z/γ.
 """
 
+import torch
 from torch import Tensor
 
 from fmkernels import coefficients as cf
@@ -32,12 +33,19 @@ def convert(
 
     The result is a y + b x_t. `floor` is a lower bound on the denominators of a and b.
     """
-    return ops.run(*_lower_convert(y, x_t, t, source, to, path, floor))[0]
+    return ops.run(*lower_convert(y, x_t, t, source, to, path, floor, None))[0]
 
 
 @ops.memoized
-def _lower_convert(
-    y: Tensor, x_t: Tensor, t: float | Tensor, source: str, to: str, path: Path, floor: float
+def lower_convert(
+    y: Tensor,
+    x_t: Tensor,
+    t: float | Tensor,
+    source: str,
+    to: str,
+    path: Path,
+    floor: float,
+    dtype: torch.dtype | None,
 ) -> ops.Lowered:
     check_data("x_t", x_t)
     check_data_like("y", y, "x_t", x_t)
@@ -47,7 +55,7 @@ def _lower_convert(
     time = as_time(path, t, x_t)
     gain, state_gain = conversion(source, to, path.schedule(time), floor)
     form = [(gain, y)] if cf.is_zero(state_gain) else [(gain, y), (state_gain, x_t)]
-    return ops.combination(x_t, (form, x_t.dtype))
+    return ops.combination(x_t, (form, dtype or x_t.dtype))
 
 
 def conversion(

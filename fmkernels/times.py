@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fmkernels import coefficients as cf
+from fmkernels import ops
 from fmkernels.checks import check_choice, check_count, check_interval, check_number, constant
 from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import LINEAR, Path, check_path
@@ -82,6 +83,9 @@ class TimeSampler(ABC):
     def draw(
         self, like: Tensor, path: Path, predict: str, generator: torch.Generator | None
     ) -> Tensor:
+        if ops.is_sharded(like):
+            whole = torch.empty((), device=like.device).expand(like.shape)
+            return ops.agreed(self.draw(whole, path, predict, generator), like)
         margin = (
             _SMOOTH_MARGIN if predict == "velocity" and path.has_finite_velocity else _POLE_MARGIN
         )

@@ -4,9 +4,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-from scipy.optimize import linear_sum_assignment
 
 import fmkernels as fm
+
+linear_sum_assignment = pytest.importorskip("scipy.optimize").linear_sum_assignment
 
 
 def assert_optimal(cost, columns):

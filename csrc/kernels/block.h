@@ -7,11 +7,9 @@
 namespace fm {
 namespace {
 
-constexpr int kBlockVectors = kVectorBytes == 64 ? 8 : 4;  // a quarter of the registers
+constexpr int kBlockVectors = 4;
 template <class T>
 constexpr int kBlockSize = kBlockVectors * kLanes<T>;
-
-constexpr int kPrefetchBytes = 1024;
 
 template <class T>
 struct Block {
@@ -56,9 +54,10 @@ struct Tile {
 // What a formula sees: the forms at one block of a tile, and a place for its results.
 template <class T, bool Whole>
 struct Cursor {
-  using Value = T;
   const Plan& plan;
   const Tile<T>& tile;
+  const int* results;  // and their number, copied from `plan` so that they stay in registers
+  int outputs;
   int first;
   int count;  // below kBlockSize unless Whole
 
@@ -81,41 +80,29 @@ struct Cursor {
     return sum;
   }
 
-  // Whether a form has the same value, `constant(index)`, all over the tile.
-  FM_INLINE bool is_constant(int index) const {
-    return tile.forms[index].begin == tile.forms[index].end;
-  }
-  FM_INLINE T constant(int index) const { return tile.forms[index].constant; }
-
   FM_INLINE void emit(int output, const Block<T>& block) const {
     with_stream<T>(tile.outputs[output], [&](auto* data) FM_LAMBDA {
       std::remove_pointer_t<decltype(data)> padded[kBlockSize<T>];
       auto* to = Whole ? data + first : padded;
-      if (Whole) prefetch(to);
-#pragma GCC unroll 8
-      for (int k = 0; k < kBlockVectors; ++k) write_vector(to + k * kLanes<T>, block.vectors[k]);
+      if (Whole && tile.outputs[output].bypasses_cache) return write_vectors<true>(to, block);
+      write_vectors<false>(to, block);
       if (!Whole) std::memcpy(data + first, padded, count * sizeof *data);
     });
   }
 
  private:
-  // The branches between terms leave fewer loads in flight than a plain loop would have.
-  template <class Stored>
-  static FM_INLINE void prefetch(const Stored* block) {
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + kPrefetchBytes;
-#pragma GCC unroll 16
-    for (size_t byte = 0; byte < kBlockSize<T> * sizeof(Stored); byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+  template <bool BypassCache, class Stored>
+  static FM_INLINE void write_vectors(Stored* to, const Block<T>& block) {
+#pragma GCC unroll 8
+    for (int k = 0; k < kBlockVectors; k += 2) {
+      write_vector_pair<BypassCache>(to + k * kLanes<T>, block.vectors[k], block.vectors[k + 1]);
     }
   }
 
   FM_INLINE Block<T> read_block(Stream stream) const {
     if constexpr (!Whole) return read_partial_block(stream);
     Block<T> block;
-    with_stream<T>(stream, [&](auto* data) FM_LAMBDA {
-      prefetch(data + first);
-      block = read_vectors(data + first);
-    });
+    with_stream<T>(stream, [&](auto* data) FM_LAMBDA { block = read_vectors(data + first); });
     return block;
   }
 

@@ -6,15 +6,21 @@
 namespace fm {
 namespace {
 
-struct Combine {
-  template <class Cursor>
-  static FM_INLINE void apply(const Cursor& at) {
-    const int outputs = at.plan.results.size();
-    if (outputs == 1) return at.emit(0, at.form(at.plan.results[0]));
+struct WithoutNotes {
+  template <class T>
+  struct Notes {
+    explicit Notes(const Tile<T>&) {}
+  };
+};
+
+struct Combine : WithoutNotes {
+  template <class Cursor, class T>
+  static FM_INLINE void apply(const Cursor& at, const Notes<T>&) {
+    if (at.outputs == 1) return at.emit(0, at.form(at.results[0]));
     // Every read comes before the first write, because an output may be an operand.
-    Block<typename Cursor::Value> forms[kMaxForms];
+    Block<T> forms[kMaxForms];
     for (int k = 0; k < at.plan.form_count; ++k) forms[k] = at.form(k);
-    for (int k = 0; k < outputs; ++k) at.emit(k, forms[at.plan.results[k]]);
+    for (int k = 0; k < at.outputs; ++k) at.emit(k, forms[at.results[k]]);
   }
 };
 
@@ -58,55 +64,64 @@ struct Loss {
   enum Form { kResidual, kWeight, kMask, kConstant, kDerivative, kUpstream };
   enum Result { kValue, kGradient };
 
-  template <class Cursor>
-  static FM_INLINE void apply(const Cursor& at) {
-    using T = typename Cursor::Value;
+  // What holds for a whole tile. Forms that are constant on it make one gain for each result.
+  template <class T>
+  struct Notes {
+    explicit Notes(const Tile<T>& tile) {
+      for (int form : {kWeight, kUpstream, kMask, kDerivative}) {
+        const TileForm<T>& terms = tile.forms[form];
+        gains[kValue] = gains[kGradient];
+        if (terms.begin != terms.end || (form == kMask && terms.constant == 0)) {
+          varying |= 1 << form;
+        } else {
+          gains[kGradient] *= terms.constant;
+        }
+      }
+    }
+    T gains[2] = {1, 1};
+    int varying = 0;
+  };
+
+  template <class Cursor, class T>
+  static FM_INLINE void apply(const Cursor& at, const Notes<T>& notes) {
     using V = Vec<T>;
     const Block<T> residual = at.form(kResidual);
     const Block<T> constant = std::is_same_v<Penalty, Huber> ? at.form(kConstant) : Block<T>{};
     const auto value = [](V r, V c) FM_LAMBDA { return Penalty::value(r, c); };
     const auto slope = [](V r, V c) FM_LAMBDA { return Penalty::slope(r, c); };
-    for (size_t k = 0; k < at.plan.results.size(); ++k) {
-      const bool gradient = at.plan.results[k] == kGradient;
+    const auto times = [](V a, V b) FM_LAMBDA { return a * b; };
+    const auto select = [](V x, V m) FM_LAMBDA { return m == 0 ? V{} : x * m; };
+    for (int k = 0; k < at.outputs; ++k) {
+      const bool gradient = at.results[k] == kGradient;
       Block<T> result =
           gradient ? map<T>(slope, residual, constant) : map<T>(value, residual, constant);
-      T gain = 1;
-      const auto multiply = [&](int form) FM_LAMBDA {
-        if (at.is_constant(form)) {
-          gain *= at.constant(form);
-        } else {
-          result = map<T>([](V a, V b) FM_LAMBDA { return a * b; }, result, at.form(form));
-        }
-      };
-      multiply(kWeight);
-      multiply(kUpstream);
-      if (gradient) multiply(kDerivative);
-      if (at.is_constant(kMask) && at.constant(kMask) != 0) {
-        gain *= at.constant(kMask);
-        at.emit(k, map<T>([gain](V x) FM_LAMBDA { return x * gain; }, result));
-      } else {
-        const auto select = [gain](V x, V m) FM_LAMBDA { return m == 0 ? V{} : x * m * gain; };
-        at.emit(k, map<T>(select, result, at.form(kMask)));
+      result = map<T>(times, result, filled(notes.gains[gradient]));
+      if (notes.varying) {
+        if (notes.varying >> kWeight & 1) result = map<T>(times, result, at.form(kWeight));
+        if (notes.varying >> kUpstream & 1) result = map<T>(times, result, at.form(kUpstream));
+        if (gradient && notes.varying >> kDerivative & 1)
+          result = map<T>(times, result, at.form(kDerivative));
+        if (notes.varying >> kMask & 1) result = map<T>(select, result, at.form(kMask));
       }
+      at.emit(k, result);
     }
   }
 };
 
-struct Moments {
+struct Moments : WithoutNotes {
   enum Form { kFirst, kSecond, kMask };
   static constexpr int kSecondItself = 6;
 
-  template <class Cursor>
-  static FM_INLINE void apply(const Cursor& at) {
-    using T = typename Cursor::Value;
+  template <class Cursor, class T>
+  static FM_INLINE void apply(const Cursor& at, const Notes<T>&) {
     using V = Vec<T>;
     // Each moment is the product of two of 1, p and q.
     constexpr int kFactors[][2] = {{0, 0}, {0, 1}, {0, 2}, {1, 1}, {1, 2}, {2, 2}};
     const Block<T> factors[] = {filled<T>(1), at.form(kFirst), at.form(kSecond)};
     const Block<T> mask = at.form(kMask);
     const auto product = [](V a, V b, V m) FM_LAMBDA { return m == 0 ? V{} : a * b * m; };
-    for (size_t k = 0; k < at.plan.results.size(); ++k) {
-      const int result = at.plan.results[k];
+    for (int k = 0; k < at.outputs; ++k) {
+      const int result = at.results[k];
       if (result == kSecondItself) {
         at.emit(k, factors[2]);
       } else {
@@ -117,19 +132,18 @@ struct Moments {
   }
 };
 
-struct ScaledError {
+struct ScaledError : WithoutNotes {
   enum Form { kError, kBefore, kAfter, kAbsoluteTolerance, kRelativeTolerance, kAside };
 
-  template <class Cursor>
-  static FM_INLINE void apply(const Cursor& at) {
-    using T = typename Cursor::Value;
+  template <class Cursor, class T>
+  static FM_INLINE void apply(const Cursor& at, const Notes<T>&) {
     using V = Vec<T>;
     const auto squared_ratio = [](V error, V before, V after, V atol, V rtol) FM_LAMBDA {
       const V ratio = error / (atol + rtol * max(abs(before), abs(after)));
       return ratio * ratio;
     };
-    for (size_t k = 0; k < at.plan.results.size(); ++k) {
-      at.emit(k, at.plan.results[k] != 0
+    for (int k = 0; k < at.outputs; ++k) {
+      at.emit(k, at.results[k] != 0
                      ? at.form(kAside)
                      : map<T>(squared_ratio, at.form(kError), at.form(kBefore), at.form(kAfter),
                               at.form(kAbsoluteTolerance), at.form(kRelativeTolerance)));
@@ -137,12 +151,11 @@ struct ScaledError {
   }
 };
 
-struct Carry {
+struct Carry : WithoutNotes {
   enum Form { kRounded, kExact, kGain, kRest };
 
-  template <class Cursor>
-  static FM_INLINE void apply(const Cursor& at) {
-    using T = typename Cursor::Value;
+  template <class Cursor, class T>
+  static FM_INLINE void apply(const Cursor& at, const Notes<T>&) {
     using V = Vec<T>;
     const Dtype dtype = at.plan.arrays[0].dtype;
     const auto step = [dtype](V rounded, V exact, V gain, V rest) FM_LAMBDA {
@@ -150,7 +163,7 @@ struct Carry {
     };
     const Block<T> result =
         map<T>(step, at.form(kRounded), at.form(kExact), at.form(kGain), at.form(kRest));
-    for (size_t k = 0; k < at.plan.results.size(); ++k) at.emit(k, result);
+    for (int k = 0; k < at.outputs; ++k) at.emit(k, result);
   }
 };
 

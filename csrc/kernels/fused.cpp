@@ -15,16 +15,18 @@ namespace {
 // the buffers out of each other's cache sets.
 constexpr int kBufferSize = kMaxTile + 144;
 constexpr int kSpareBuffers = 4;
-// Less work than this per thread does not repay waking it. A drawn element counts fourfold.
-constexpr int64_t kElementsPerThread = 16384;
 
 template <class T, class Formula>
 __attribute__((noinline)) void apply_formula(const Plan& plan, const Tile<T>& tile, int count) {
+  const typename Formula::template Notes<T> notes(tile);
+  const int* results = plan.results.data();
+  const int outputs = plan.results.size();
   int first = 0;
   for (; first + kBlockSize<T> <= count; first += kBlockSize<T>) {
-    Formula::apply(Cursor<T, true>{plan, tile, first, kBlockSize<T>});
+    Formula::apply(Cursor<T, true>{plan, tile, results, outputs, first, kBlockSize<T>}, notes);
   }
-  if (first < count) Formula::apply(Cursor<T, false>{plan, tile, first, count - first});
+  if (first < count)
+    Formula::apply(Cursor<T, false>{plan, tile, results, outputs, first, count - first}, notes);
 }
 
 void write_sum(const Plan& plan, const Arguments& arguments, int index, int64_t group, double sum) {
@@ -36,8 +38,12 @@ void write_sum(const Plan& plan, const Arguments& arguments, int index, int64_t 
 template <class T>
 class Worker {
  public:
-  Worker(const Plan& plan, const Arguments& arguments, double* tile_sums)
-      : plan_(plan), arguments_(arguments), tile_sums_(tile_sums), arrays_(plan.arrays.size()) {
+  Worker(const Plan& plan, const Arguments& arguments, const bool* bypassing, double* tile_sums)
+      : plan_(plan),
+        arguments_(arguments),
+        bypassing_(bypassing),
+        tile_sums_(tile_sums),
+        arrays_(plan.arrays.size()) {
     struct alignas(64) Buffers {
       T values[(kSpareBuffers + kMaxArrays) * kBufferSize];
     };
@@ -87,8 +93,9 @@ class Worker {
       Stream& stream = output ? tile_.outputs[k - plan_.operand_count] : streams_[k];
       if (array.access == Access::kUnused || array.dtype == Dtype::kNoise) continue;
       if (direct(array)) {
-        stream = {address(k), array.dtype};
-        prefetcher.add(stream);
+        const bool aligned = reinterpret_cast<uintptr_t>(address(k)) % kVectorBytes == 0;
+        stream = {address(k), array.dtype, aligned && bypassing_[k]};
+        if (!stream.bypasses_cache) prefetcher.add(stream);
       } else if (array.access == Access::kUniform) {
         stream.data = nullptr;
         uniforms_[k] = with_type(array.dtype, address(k),
@@ -152,6 +159,7 @@ class Worker {
 
   const Plan& plan_;
   const Arguments& arguments_;
+  const bool* bypassing_;
   double* tile_sums_;
   const int arrays_;
   T* spare_;
@@ -187,19 +195,25 @@ void finish_sums(const Plan& plan, const Arguments& arguments, const double* til
 template <class T>
 void run_tiles(const Plan& plan, const Arguments& arguments, double* tile_sums) {
   int64_t unmapped_bytes[kMaxArrays] = {};
+  bool bypassing[kMaxArrays] = {};
   for (size_t k = plan.operand_count; arguments.fresh && k < plan.arrays.size(); ++k) {
     const int64_t bytes = plan.elements * element_size(plan.arrays[k].dtype);
-    if (plan.arrays[k].access != Access::kSummed && advise_fresh_pages(arguments.data[k], bytes)) {
+    if (plan.arrays[k].access == Access::kSummed) continue;
+    // The system clears new pages through the cache, so those are better written there.
+    if (advise_fresh_pages(arguments.data[k], bytes)) {
       unmapped_bytes[k] = bytes;
+    } else {
+      bypassing[k] = plan.outgrows_cache;
     }
   }
   const auto run_share = [&](int thread, int threads) {
     for (size_t k = plan.operand_count; k < plan.arrays.size(); ++k) {
       if (unmapped_bytes[k]) map_small_pages(arguments.data[k], unmapped_bytes[k], thread, threads);
     }
-    Worker<T> worker(plan, arguments, tile_sums);
+    Worker<T> worker(plan, arguments, bypassing, tile_sums);
     const int64_t end = plan.tiles * (thread + 1) / threads;
     for (int64_t tile = plan.tiles * thread / threads; tile < end; ++tile) worker.run(tile);
+    if (plan.outgrows_cache) finish_bypassing();
   };
   const int64_t useful = plan.elements * (plan.draws_noise ? 4 : 1) / kElementsPerThread;
   if (arguments.threads < 2 || useful < 2) return run_share(0, 1);

@@ -60,6 +60,26 @@ FM_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// To an aligned address, without first reading its cache line. `finish_bypassing` must follow.
+template <class V>
+FM_INLINE void store_bypassing_cache(void* to, V value) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512(static_cast<__m512i*>(to), (__m512i)value);
+#elif defined(__AVX2__)
+  _mm256_stream_si256(static_cast<__m256i*>(to), (__m256i)value);
+#elif defined(__x86_64__)
+  _mm_stream_si128(static_cast<__m128i*>(to), (__m128i)value);
+#else
+  store(to, value);
+#endif
+}
+
+FM_INLINE void finish_bypassing() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
 template <class V>
 FM_INLINE V splat(Lane<V> value) {
   return value - V{};
@@ -127,6 +147,11 @@ struct Interleave {
 // a0 b0 a2 b2 ...
 struct EvenLanes {
   static constexpr int lane(int i, int lanes) { return i / 2 * 2 + i % 2 * lanes; }
+};
+
+// a1 a3 ... b1 b3 ...
+struct OddLanes {
+  static constexpr int lane(int i, int) { return 2 * i + 1; }
 };
 
 // a1 a0 a3 a2 ... for a distance of 1.
@@ -215,10 +240,22 @@ FM_INLINE Shorts narrow(Words value) {
 
 FM_INLINE Floats from_bfloat16(Shorts bits) { return (Floats)(widen(bits) << 16); }
 
-FM_INLINE Shorts to_bfloat16(Floats value) {
+// The upper half of each word is the nearest bfloat16. NaN becomes all ones, which is NaN too.
+FM_INLINE Words rounded_to_bfloat16(Floats value) {
   const Words bits = (Words)value;
-  const Words nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  return narrow(value == value ? nearest_even : splat<Words>(0x7FC0));
+  return (bits + 0x7FFF + (bits >> 16 & 1)) | (Words)(value != value);
+}
+
+FM_INLINE Shorts to_bfloat16(Floats value) { return narrow(rounded_to_bfloat16(value) >> 16); }
+
+FM_INLINE Vec<uint16_t> to_bfloat16(Floats first, Floats second) {
+  const Words a = rounded_to_bfloat16(first), b = rounded_to_bfloat16(second);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i packed = _mm256_packus_epi32((__m256i)(a >> 16), (__m256i)(b >> 16));
+  return (Vec<uint16_t>)_mm256_permute4x64_epi64(packed, 0b11011000);
+#else
+  return shuffle<OddLanes>((Vec<uint16_t>)a, (Vec<uint16_t>)b);
+#endif
 }
 
 FM_INLINE Floats from_float16(Shorts bits) {

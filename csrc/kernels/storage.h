@@ -77,6 +77,22 @@ FM_INLINE void write_vector(Stored* to, V value) {
   }
 }
 
+template <bool BypassCache, class Stored, class V>
+FM_INLINE void write_vector_pair(Stored* to, V first, V second) {
+  const auto put = [](void* address, auto value) FM_LAMBDA {
+    BypassCache ? store_bypassing_cache(address, value) : store(address, value);
+  };
+  if constexpr (std::is_same_v<V, Floats> && std::is_same_v<Stored, Bfloat16>) {
+    put(to, to_bfloat16(first, second));
+  } else if constexpr (std::is_same_v<Stored, Lane<V>>) {
+    put(to, first);
+    put(to + kLanesOf<V>, second);
+  } else {
+    write_vector(to, first);
+    write_vector(to + kLanesOf<V>, second);
+  }
+}
+
 // `value` as it would read back after being stored as `dtype`.
 template <class V>
 FM_INLINE V round_to(Dtype dtype, V value) {
@@ -91,6 +107,7 @@ FM_INLINE V round_to(Dtype dtype, V value) {
 struct Stream {
   char* data;
   Dtype dtype;
+  bool bypasses_cache = false;
 };
 
 // Streams hold T, or beside float one of the narrower dtypes. Anything else is staged, which keeps

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmkernels.backends.call import Call
+from fmkernels.backends.call import Call, Prepared
 from fmkernels.backends.validation import check_call, check_no_partial_overlap
 
 BACKENDS = ("cpu", "triton", "reference")
@@ -26,7 +26,7 @@ class _Selection(threading.local):
 
 
 selection = _Selection()
-_prepared: dict[tuple[Any, ...], Callable[..., None]] = {}
+_prepared: dict[tuple[Any, ...], Prepared] = {}
 
 
 @contextmanager
@@ -54,21 +54,23 @@ def runs_on_host(tensor: Tensor) -> bool:
 
 def launch(call: Call, operands: list[Tensor]) -> list[Tensor]:
     """Runs a call on plain tensors, below autograd."""
-    run = call.prepared or _lookup(call, operands, None)
-    outputs = call.allocate(operands[0])
+    run, allocators = call.prepared or _lookup(call, operands, None)
+    outputs = []
+    for allocate in allocators:
+        outputs.append(allocate(operands[0]))
     run(call, operands, outputs, True)
     return outputs
 
 
 def launch_into(call: Call, operands: list[Tensor], out: list[Tensor]) -> None:
-    run = call.prepared or _lookup(call, operands, out)
+    run, _ = call.prepared or _lookup(call, operands, out)
     for tensor in out:
         check_no_partial_overlap(tensor, operands + out)
     run(call, operands, out, False)
     torch.autograd.graph.increment_version(out)
 
 
-def _lookup(call: Call, operands: list[Tensor], out: list[Tensor] | None) -> Callable[..., None]:
+def _lookup(call: Call, operands: list[Tensor], out: list[Tensor] | None) -> Prepared:
     key = (
         call.formula,
         call.backend,
@@ -79,16 +81,16 @@ def _lookup(call: Call, operands: list[Tensor], out: list[Tensor] | None) -> Cal
         tuple(call.outputs),
         *[(x.shape, x.stride(), x.dtype, x.device) for x in (operands + out if out else operands)],
     )
-    run = _prepared.get(key)
-    if run is None:
+    prepared = _prepared.get(key)
+    if prepared is None:
         check_call(call, operands, out)
         if len(_prepared) >= _MOST_PREPARED:
             _prepared.clear()
         outputs = out or call.allocate(torch.empty_like(operands[0], device="meta"))
-        run = _prepared[key] = _prepare(call, operands, outputs)
+        prepared = _prepared[key] = _prepare(call, operands, outputs), call.allocators(operands[0])
     if call.pinned:
-        call.prepared = run
-    return run
+        call.prepared = prepared
+    return prepared
 
 
 def _prepare(call: Call, operands: list[Tensor], outputs: list[Tensor]) -> Callable[..., None]:

@@ -12,7 +12,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from operator import methodcaller
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -35,6 +37,10 @@ VALUE, GRADIENT = range(2)
 RESULT_COUNTS = dict.fromkeys(LOSSES, 2) | {"moments": 7, "scaled_error": 2, "carry": 1}
 
 
+# A back end's function of (call, operands, outputs, whether those are new), and `Call.allocators`.
+Prepared: TypeAlias = tuple[Callable[..., None], list[Callable[[Tensor], Tensor]]]
+
+
 @dataclass(slots=True)
 class Call:
     """Everything about a pass except its tensors, in the flat lists that an op's schema allows."""
@@ -51,7 +57,7 @@ class Call:
 
     # Not part of the ops' schema.
     pinned: bool = False  # always run eagerly, on plain operands with the same metadata
-    prepared: Callable[..., None] | None = None  # how to run a pinned call
+    prepared: Prepared | None = None  # how to run a pinned call
     may_hold_gradient: bool = False  # a loss may keep its gradient from the forward pass
     with_gradient: tuple[float, Call] | None = None  # the pass that does, by upstream gradient
 
@@ -68,8 +74,9 @@ class Call:
         )
 
     def with_divisor(self, divisor: float) -> Call:
-        call = Call(self.formula, *self.op_arguments(), self.pinned, self.prepared)
+        call = Call(self.formula, *self.op_arguments())
         call.divisor, call.may_hold_gradient = divisor, self.may_hold_gradient
+        call.pinned, call.prepared = self.pinned, self.prepared
         return call
 
     def dtype(self, output: int) -> torch.dtype:
@@ -80,18 +87,18 @@ class Call:
         return {entry[0]: entry[1:] for entry in grouped(self.noise, rank + 1)}
 
     def allocate(self, lead: Tensor) -> list[Tensor]:
-        outputs, tensors = self.outputs, []
-        for start in range(0, len(outputs), 3):
-            dtype = DTYPES[outputs[start + 1]]
-            if outputs[start + 2]:
-                tensors.append(
-                    lead.new_empty(lead.shape[: self.keep] if self.keep else (), dtype=dtype)
-                )
-            elif dtype is lead.dtype:
-                tensors.append(torch.empty_like(lead))
+        return [make(lead) for make in self.allocators(lead)]
+
+    def allocators(self, like: Tensor) -> list[Callable[[Tensor], Tensor]]:
+        """For each output, what makes it from a lead with the shape and the dtype of `like`."""
+        makers: list[Callable[[Tensor], Tensor]] = []
+        for _, code, summed in grouped(self.outputs, 3):
+            options: Any = {} if DTYPES[code] is like.dtype else {"dtype": DTYPES[code]}
+            if summed:
+                makers.append(methodcaller("new_empty", tuple(like.shape[: self.keep]), **options))
             else:
-                tensors.append(torch.empty_like(lead, dtype=dtype))
-        return tensors
+                makers.append(partial(torch.empty_like, **options) if options else torch.empty_like)
+        return makers
 
     def is_wide(self, operands: Sequence[Tensor]) -> bool:
         """Whether arithmetic is float64. A float64 `t` or weight alone does not make it so."""

@@ -14,7 +14,8 @@ def prepare(call: Call, operands: list[Tensor], outputs: list[Tensor]) -> Callab
     if not operands[0].is_cpu:
         raise ValueError(f"the cpu back end cannot run tensors on {operands[0].device}")
     layout = plan_layout(call, operands, outputs)
-    plan = _C.Plan(
+    return _C.prepare(
+        torch.get_num_threads,
         FORMULAS.index(call.formula),
         layout.wide,
         layout.sizes,
@@ -23,11 +24,3 @@ def prepare(call: Call, operands: list[Tensor], outputs: list[Tensor]) -> Callab
         grouped(call.terms, 3),
         call.outputs[::3],
     )
-
-    def run(call: Call, operands: list[Tensor], outputs: list[Tensor], fresh: bool) -> None:
-        threads = torch.get_num_threads()
-        _C.run(
-            plan, operands, outputs, call.scalars, call.first_indices, call.divisor, fresh, threads
-        )
-
-    return run

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from fmkernels.bench import couplings, single_ops, solvers, training
+from fmkernels.bench import adapters, couplings, single_ops, solvers, training
 from fmkernels.bench.recipes import RECIPES
-from fmkernels.bench.workload import LAYOUTS, Case, Workload
+from fmkernels.bench.workload import LAYOUTS, Case, Workload, installed
 
 WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     **training.WORKLOADS,
     **single_ops.WORKLOADS,
     **solvers.WORKLOADS,
     **couplings.WORKLOADS,
+    **adapters.WORKLOADS,
 }
 
 CORE_OPS = ("train", "train-given", "guided-euler")
@@ -52,6 +53,7 @@ PRESETS: dict[str, list[Case]] = {
         *grid(["sinkhorn"], [(256, 2), (1024, 64)], DTYPES[:1]),
         *grid(["marginal-field"], [(4096, 2), (4096, 8), (4096, 64), (256, 784)], DTYPES[:1]),
     ],
+    "adapters": grid(adapters.WORKLOADS, [(256, 2), (256, 4, 32, 32)]),
     "image": grid(CORE_OPS, [(256, 4, 32, 32), (8, 4096, 64)]),
     "video": grid(CORE_OPS, [(2, 16, 21, 60, 104)]),
     "speech": grid((*CORE_OPS, "masked-loss+backward"), [(32, 1200, 100)]),
@@ -59,13 +61,13 @@ PRESETS: dict[str, list[Case]] = {
 }
 
 
-PUBLISHED = ("core", "recipes", "solvers", "couplings")
+PUBLISHED = ("core", "recipes", "solvers", "couplings", "adapters")
 
 
 def sweep(count: int, seed: int, most_elements: int = 10**8) -> list[Case]:
     """Random cases, with sizes spread evenly in the logarithm from 100 elements up."""
     rng = random.Random(seed)
-    ops = [*CORE_OPS[:2], *single_ops.WORKLOADS]
+    ops = [*CORE_OPS[:2], *single_ops.WORKLOADS, *adapters.SINGLE_CALLS]
     rng.shuffle(ops)
     cases = []
     for index in range(count):
@@ -90,6 +92,8 @@ def check_case(case: Case) -> None:
         raise ValueError(f"device must be cpu or cuda, got {case.device!r}")
     if case.device != "cpu" and not torch.cuda.is_available():
         raise ValueError(f"device {case.device} is not available")
+    if case.op == "diffusers-scheduler" and not installed("diffusers"):
+        raise ValueError(f"{case.op} needs diffusers")
     recipe = RECIPES.get(case.op.removeprefix("recipe-"))
     if recipe and len(case.shape) != len(recipe.shape):
         raise ValueError(f"{case.op} needs a shape with {len(recipe.shape)} axes")

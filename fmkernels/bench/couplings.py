@@ -135,7 +135,7 @@ def sinkhorn(case: Case) -> Workload:
     def verify() -> tuple[Tensor, Tensor]:
         """Against the plain iteration in the log domain."""
         log_plan, log_share = -cost / 0.5, -math.log(len(cost))
-        while (log_plan.logsumexp(1) - log_share).abs().mean() > 1e-3:
+        while (log_plan.logsumexp(1) - log_share).abs().mean() > 1e-4:
             log_plan = log_plan.log_softmax(1).log_softmax(0) + log_share
         return (contestants[OURS]() * cost).sum(), (log_plan.exp() * cost).sum()
 

@@ -14,7 +14,7 @@ _CANCELLED = 1e-6
 def has_exact_float32_products(device: torch.device) -> bool:
     """False where torch is set to multiply float32 matrices in TF32 or bfloat16."""
     library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return library.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    return library.matmul.fp32_precision in ("none", "ieee")
 
 
 def squared_distances(a: Tensor, b: Tensor, names: tuple[str, str]) -> tuple[Tensor, float]:

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from fmkernels.backends import launch_into, reference, runs_on_host
+from fmkernels.backends import launch_into, runs_on_host
 from fmkernels.backends.call import Call, aligned
 from fmkernels.ops.autograd import run
 from fmkernels.ops.library import call_op_out
-from fmkernels.ops.memo import memoized
+from fmkernels.ops.memo import layouts, memoized
 from fmkernels.ops.opaque import opaque_op
 from fmkernels.ops.posterior import PointSet
 from fmkernels.ops.routing import is_plain, is_readable, is_transformed, needs_gradient
+from fmkernels.ops.sharded import agreed, is_sharded
 from fmkernels.ops.terms import (
     Affine,
     Coefficient,
@@ -25,15 +26,20 @@ from fmkernels.ops.terms import (
 
 __all__ = [
     "Affine",
+    "Call",
     "Coefficient",
     "Draw",
     "Form",
     "Lowered",
     "PointSet",
     "Source",
+    "agreed",
     "aligned",
     "combination",
+    "is_plain",
     "is_readable",
+    "is_sharded",
+    "layouts",
     "lower",
     "memoized",
     "opaque_op",
@@ -63,8 +69,8 @@ def run_into(call: Call, operands: list[Tensor]) -> Tensor:
         raise ValueError("out cannot be used while it or an input requires grad")
     if call.pinned or is_plain(operands):
         launch_into(call, operands, [out])
-    elif is_transformed():
-        out.copy_(reference.evaluate(call, operands)[0])
+    elif is_transformed() or any(map(is_sharded, operands)):
+        out.copy_(run(call, operands)[0])
     else:
         call_op_out(call, operands, [out])
     return out

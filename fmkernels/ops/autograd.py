@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fmkernels.backends import launch, reference
 from fmkernels.backends.call import FORMULAS, Call
-from fmkernels.ops import early_gradient
+from fmkernels.ops import early_gradient, sharded
 from fmkernels.ops.gradients import Backward, Run, operands_to_save
 from fmkernels.ops.library import call_op, library
 from fmkernels.ops.routing import is_plain, is_transformed, needs_gradient
@@ -22,6 +22,8 @@ def run(call: Call, operands: list[Tensor]) -> Sequence[Tensor]:
     have called.
     """
     if not call.pinned and not is_plain(operands):
+        if any(map(sharded.is_sharded, operands)):
+            return sharded.run_on_shards(run, call, operands)
         return reference.evaluate(call, operands) if is_transformed() else call_op(call, operands)
     if not needs_gradient(operands):
         return launch(call, operands)
@@ -52,7 +54,7 @@ class FusedLoss(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *operands: Tensor) -> tuple[Tensor]:
         ctx.save_for_backward(*operands)
         ctx.call = call
-        loss, ctx.early = early_gradient.forward(call, list(operands))
+        loss, ctx.early = early_gradient.forward(call, [*operands])
         return (loss,)
 
     @staticmethod
@@ -68,8 +70,8 @@ class FusedLoss(torch.autograd.Function):
 
 
 # `Function.apply` only adds the handling of torch.func, which never comes this way.
-_apply = super(torch.autograd.Function, FusedPass).apply  # type: ignore[misc]
-_apply_early = super(torch.autograd.Function, FusedLoss).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, FusedPass).apply
+_apply_early = super(torch.autograd.Function, FusedLoss).apply
 
 # Gradients under `is_grads_batched` look plain, but have no memory of their own.
 _is_batched = torch._C._functorch.is_legacy_batchedtensor

@@ -4,7 +4,7 @@ Checks, coefficient arithmetic and lowering take several times as long as a smal
 training loop repeats them with the same outcome at every step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import wraps
 from typing import Any
 
@@ -71,3 +71,13 @@ def memoized(build: Callable[..., Lowered]) -> Callable[..., Lowered]:
         return call, operands
 
     return lookup
+
+
+def layouts(tensors: Sequence[Tensor]) -> Hashable:
+    """All that a pinned call assumes of these operands, or None if they cannot be pinned."""
+    parts: list[Any] = [selection.name]
+    for x in tensors:
+        if type(x) not in PLAIN_TYPES or x.is_neg() or x.layout is not torch.strided or x.is_nested:
+            return None
+        parts += x.shape, x.stride(), x.dtype, x.device
+    return tuple(parts)

@@ -4,23 +4,20 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_transformed() -> bool:
     """Under `torch.func` or forward-mode autograd, a custom op would give zero tangents."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
 
 def is_eager() -> bool:
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or is_transformed()
-    )
+    return not (is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or is_transformed())
 
 
 def is_plain(tensors: Sequence[Tensor]) -> bool:

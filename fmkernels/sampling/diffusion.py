@@ -33,6 +33,10 @@ class SiTDiffusion:
         check_choice("diffusion", self.form, SIT_FORMS)
         check_number("norm", self.norm, 0)
 
+    @property
+    def memo_key(self) -> "SiTDiffusion":
+        return self
+
     def variance(self, level: Coefficient, schedule: Schedule) -> Coefficient:
         if self.form == "decreasing":
             return 0.5 * cf.power(1.0 - self.norm * cf.cos(math.pi * level), 2)

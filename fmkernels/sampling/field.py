@@ -4,9 +4,10 @@ Nothing is computed between the two: conversion, guidance, the solver's update, 
 model's half-precision input all end up as coefficients of one pass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,13 +19,17 @@ from fmkernels.ops import Affine, Coefficient, Form
 from fmkernels.paths import Path, Schedule, check_path
 from fmkernels.predictions import PREDICTIONS, conversion
 from fmkernels.sampling.diffusion import Diffusion, checked_diffusion, variance_at
-from fmkernels.sampling.guidance import Guidance, Guided
+from fmkernels.sampling.guidance import Guidance, Guided, branches_of, check_guidance
 
 Model: TypeAlias = Callable[[Tensor, Tensor], Tensor | Guided]
 
 # Times this close to 0 or 1 count as the end, and gains this large as a pole.
 _END = 1e-7
 _POLE = 1e10
+
+
+class ScalarTimeModel(partial[Tensor]):
+    """A model that is given one scalar time for the whole batch, as torchdiffeq gives it."""
 
 
 @dataclass(slots=True)
@@ -71,10 +76,12 @@ class Field:
     ) -> None:
         check_path(path)
         check_choice("predict", predict, PREDICTIONS)
-        if guidance is not None and not isinstance(guidance, Guidance):
-            raise TypeError(f"guidance must be a rule such as fmkernels.CFG(3.0), got {guidance!r}")
+        if guidance is not None:
+            check_guidance(guidance)
         if unguided is not None and guidance is None:
             raise ValueError("unguided needs guidance")
+        if unguided is not None:
+            check_model("unguided", unguided)
         self.model, self.unguided = model, model if unguided is None else unguided
         self.like, self.path, self.predict = like, path, predict
         self.guidance, self.diffusion = guidance, checked_diffusion(diffusion)
@@ -85,7 +92,18 @@ class Field:
         self._conversions = [(a, b) for a, b in pairs if a != b]
         self.uses_schedule = len(self._conversions) > 0
         self._memory: list[Tensor] = []
-        self._batch, self._device = like.shape[:1], like.device
+        self._batch = () if isinstance(model, ScalarTimeModel) else like.shape[:1]
+        self._device = like.device
+        self._counts_versions = not (
+            torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
+        )
+
+    def settings(self) -> Hashable:
+        """What decides the coefficients at a given time, or None if more than numbers do."""
+        guidance = () if self.guidance is None else self.guidance.memo_key
+        if self.path.memo_key is None or guidance is None or callable(self.diffusion):
+            return None
+        return self.path.memo_key, self.predict, guidance, self.diffusion
 
     def schedule(self, t: Coefficient) -> Schedule:
         if not self.path.takes_numbers and not isinstance(t, Affine):
@@ -95,51 +113,44 @@ class Field:
     def __call__(self, state: State, t: Coefficient) -> Prediction:
         schedule = self.schedule(t) if self.uses_schedule else None
         guided = 0.0 if self.guidance is None else self.guidance.applies_at(t)
-        output = self.call_model(self.unguided if cf.is_zero(guided) else self.model, state, t)
-        return self.interpret(output, state.exact, schedule, guided)
+        output = self.call_model(guided, state.exact, state.rounded, t)
+        return self.interpret(
+            branches_of(output, self.guidance, guided), state.exact, schedule, guided
+        )
 
-    def call_model(self, model: Model | None, state: State, t: Coefficient) -> Tensor | Guided:
-        if not callable(model):
-            raise TypeError(f"model must be callable as model(x, t), got {type(model).__name__}")
+    def call_model(
+        self, guided: Coefficient, exact: Tensor, rounded: Tensor, t: Coefficient
+    ) -> Tensor | Guided:
+        model: Any = self.unguided if cf.is_zero(guided) else self.model
         if isinstance(t, Affine):
             times = t.tensor().to(self.exact_dtype).expand(self._batch).clone()
         else:
             times = torch.full(self._batch, t, dtype=self.exact_dtype, device=self._device)
-        x = state.rounded
-        if x is not state.exact or torch.compiler.is_compiling() or x.is_inference():
-            return model(x, times)
-        version = x._version
-        output = model(x, times)
-        if x._version != version:
+        if rounded is not exact or not self._counts_versions:
+            return model(rounded, times)
+        version = exact._version
+        output = model(exact, times)
+        if exact._version != version:
             raise RuntimeError("the model modified x in place, and x is the sampler's state")
         return output
 
+    def check_branches(self, branches: Sequence[Tensor], x: Tensor) -> None:
+        names = ("cond", "uncond") if len(branches) == 2 else ("the model's output",)
+        for name, branch in zip(names, branches):
+            check_data_like(name, branch, "x", x)
+
     def interpret(
-        self, output: Tensor | Guided, x: Tensor, schedule: Schedule | None, guided: Coefficient
+        self, branches: Sequence[Tensor], x: Tensor, schedule: Schedule | None, guided: Coefficient
     ) -> Prediction:
         """The model's output at `x`, after guidance wherever the flag `guided` is set."""
-        if not isinstance(output, Guided):
-            check_data_like("the model's output", output, "x", x)
-            if not cf.is_zero(guided):
-                raise TypeError("with guidance, the model must return Guided(cond=..., uncond=...)")
-            return Prediction(self.predict, ((1.0, output),), x, schedule)
-        if self.guidance is None:
-            raise TypeError(
-                "the model returned Guided, so pass guidance, such as fmkernels.CFG(3.0)"
-            )
-        check_data_like("cond", output.cond, "x", x)
-        if cf.is_zero(guided):
-            return Prediction(self.predict, ((1.0, output.cond),), x, schedule)
-        cond, uncond = output.cond, output.uncond
-        if callable(uncond):
-            # The second call may write into the buffer that the first one returned.
-            cond, uncond = cond.clone(), uncond()
-        check_data_like("uncond", uncond, "x", x)
-        cond_form = Prediction(self.predict, ((1.0, cond),), x, schedule).to(self.space)
-        uncond_form = Prediction(self.predict, ((1.0, uncond),), x, schedule).to(self.space)
-        form = self.guidance.combine(cond_form, uncond_form, x, self._memory)
+        self.check_branches(branches, x)
+        predictions = [Prediction(self.predict, ((1.0, y),), x, schedule) for y in branches]
+        if self.guidance is None or len(branches) == 1:
+            return predictions[0]
+        cond, uncond = predictions[0].to(self.space), predictions[1].to(self.space)
+        form = self.guidance.combine(cond, uncond, x, self._memory)
         if isinstance(guided, Affine):
-            form = cf.plus(cf.plus((), guided, form), 1.0 - guided, cond_form)
+            form = cf.plus(cf.plus((), guided, form), 1.0 - guided, cond)
         return Prediction(self.space, form, x, schedule)
 
     def variance(self, t: Coefficient, schedule: Schedule | None = None) -> Coefficient:
@@ -165,8 +176,11 @@ class Field:
             outputs.append((form, self.exact_dtype))
         if aside is not None:
             outputs.append((aside, self.exact_dtype))
-        tensors = ops.run(*ops.combination(lead, *outputs))
+        tensors = self.run(*ops.combination(lead, *outputs))
         return State(tensors[1] if exact else tensors[0], tensors[0]), tensors[-1]
+
+    def run(self, call: ops.Call, operands: list[Tensor]) -> Sequence[Tensor]:
+        return ops.run(call, operands)
 
     def pole(self, t: Coefficient) -> Coefficient:
         """A flag: whether `t` is an end of the path at which a coefficient is unbounded."""
@@ -188,6 +202,11 @@ class Field:
         return not all(isinstance(gain, Affine) or abs(gain) < _POLE for gain in gains)
 
 
+def check_model(name: str, model: Any) -> None:
+    if not callable(model):
+        raise TypeError(f"{name} must be callable as {name}(x, t), got {type(model).__name__}")
+
+
 def initial_state(x: Tensor) -> State:
     """A copy, since the model may keep what it is given."""
     copy = x.clone()
@@ -198,6 +217,6 @@ def restored(edited: Tensor, exact: Tensor) -> State:
     """The state after the caller has seen it: `exact` wherever `edited` is still its rounding."""
     if edited.dtype is arithmetic_dtype(edited.dtype):
         return State(edited, edited)
-    forms = [[(1.0, edited)], [(1.0, exact)], [], [(0.0, None)]]
+    forms: list[Form] = [[(1.0, edited)], [(1.0, exact)], [], [(0.0, None)]]
     (merged,) = ops.run(*ops.lower("carry", edited, forms, ops.stored(0, torch.float32)))
     return State(merged, edited)

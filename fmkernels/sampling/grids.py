@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -36,8 +36,11 @@ class Grid(ABC):
             top = cast(float, path.noise_level(start))
             if top == 0:
                 raise ValueError(f"start is {start}, the path's data end, so no step is left")
-        inner = [shift_level(self._level(step, steps), self.shift) for step in range(1, steps)]
-        return [cast(float, path.noise_level(top * level)) for level in (1.0, *inner, 0.0)]
+        inner: list[Any] = [self._level(step, steps) for step in range(1, steps)]
+        if self.shift != 1:
+            inner = [shift_level(level, self.shift) for level in inner]
+        rising = path.noise_level(0.0)
+        return [1.0 - top * level if rising else top * level for level in (1.0, *inner, 0.0)]
 
     @abstractmethod
     def _level(self, step: int, steps: int) -> float:

@@ -1,8 +1,9 @@
 """Classifier-free guidance and its variants, as coefficients on the two predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from fmkernels.checks import (
     as_mask,
     check_choice,
     check_count,
+    check_data,
     check_interval,
     check_number,
 )
@@ -61,6 +63,11 @@ class Guidance(ABC):
     def working_space(self, predict: str) -> str:
         return self.space or predict
 
+    @property
+    def memo_key(self) -> Hashable:
+        """Identifies a rule whose coefficients depend on no tensor; None for any other."""
+        return None
+
     def applies_at(self, t: Coefficient) -> Coefficient:
         """A flag."""
         if self.scale == 1:
@@ -98,6 +105,12 @@ class CFG(Guidance):
     def working_space(self, predict: str) -> str:
         # Without norms, every space gives the same result.
         return super().working_space(predict) if self.rescale else predict
+
+    @property
+    def memo_key(self) -> Hashable:
+        if self.rescale or type(self) is not CFG:
+            return None
+        return CFG, self.scale, tuple(self.interval or ())
 
     def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
         guided = cf.plus(cf.plus((), self.scale, cond), 1.0 - self.scale, uncond)
@@ -166,6 +179,30 @@ class APG(Guidance):
             gain = gain * Affine(inverse_norm, self.norm_threshold)
         cond_gain = 1.0 + gain * Affine(_ratio(pq, pp)) * (self.eta - 1.0)
         return cf.plus(cf.plus((), cond_gain, cond), gain, difference)
+
+
+def check_guidance(guidance: Any) -> None:
+    if not isinstance(guidance, Guidance):
+        raise TypeError(f"guidance must be a rule such as fmkernels.CFG(3.0), got {guidance!r}")
+
+
+def branches_of(
+    output: Tensor | Guided, guidance: Guidance | None, guided: Coefficient
+) -> list[Tensor]:
+    """The conditional output, and the unconditional one unless the flag `guided` is clear."""
+    if not isinstance(output, Guided):
+        if not cf.is_zero(guided):
+            raise TypeError("with guidance, the model must return Guided(cond=..., uncond=...)")
+        return [output]
+    if guidance is None:
+        raise TypeError("the model returned Guided, so pass guidance, such as fmkernels.CFG(3.0)")
+    if cf.is_zero(guided):
+        return [output.cond]
+    if callable(output.uncond):
+        check_data("cond", output.cond)
+        # The second call may write into the buffer that the first one returned.
+        return [output.cond.clone(), output.uncond()]
+    return [output.cond, output.uncond]
 
 
 def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:

@@ -58,15 +58,22 @@ def langevin_step(
     noise: Tensor | Noise | None = None,
 ) -> Tensor:
     """x + (σ² dt/2) score + σ √dt noise, in `x`'s dtype. `noise` is drawn unless given."""
+    noise = noise_like(x) if noise is None else noise
+    return ops.run(*_lower_step(x, score, dt, diffusion, noise))[0]
+
+
+@ops.memoized
+def _lower_step(
+    x: Tensor, score: Tensor, dt: float | Tensor, diffusion: float, noise: Tensor | Noise
+) -> ops.Lowered:
     check_data("x", x)
     check_data_like("score", score, "x", x)
     check_number("diffusion", diffusion, 0)
     if not isinstance(dt, Tensor):
         check_number("dt", dt, 0)
-    noise = noise_like(x) if noise is None else noise
     check_source("noise", noise, "x", x)
     form = _step_form(x, ((1.0, score),), as_coefficient("dt", dt, x) * diffusion**2, noise)
-    return ops.run(*ops.combination(x, (form, x.dtype)))[0]
+    return ops.combination(x, (form, x.dtype))
 
 
 def _step_form(x: Tensor, score: Form, variance: Coefficient, noise: Tensor | Noise) -> Form:

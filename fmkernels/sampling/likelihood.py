@@ -17,7 +17,7 @@ from fmkernels.noise import noise_like
 from fmkernels.ops import Coefficient
 from fmkernels.paths import LINEAR, Path
 from fmkernels.sampling.adaptive import Dopri5
-from fmkernels.sampling.field import Field, Prediction, State
+from fmkernels.sampling.field import Field, Prediction, State, check_model
 from fmkernels.sampling.grids import Grid, resolve_times
 from fmkernels.sampling.runge_kutta import ODE_METHODS, RungeKutta
 from fmkernels.sampling.sampler import DEFAULT_STEPS, Solver, check_on_path, integrate
@@ -43,18 +43,21 @@ def log_likelihood(
     atol: float = 1e-5,
     max_steps: int = 1000,
     progress: bool = False,
+    callback: Callable[[int, float | Tensor, Tensor], object] | None = None,
 ) -> Tensor:
     """log p(x1) = log p₀(x0) − ∫ div u dt for each sample, in nats: `[B]`, float32 or float64.
 
     The model must treat samples independently. `sample` describes the arguments not listed here.
 
     Args:
-        method: "euler", "midpoint", "heun", "rk4" or "dopri5".
+        method: Any of `sample`'s but the two multistep ones.
         exact: Take the divergence with one backward pass per element of a sample. Otherwise it is
             Hutchinson's unbiased estimate from `probes` random sign vectors, fixed for the run.
         times: A grid from the data to the source; `steps` and `grid` give `sample`'s, reversed.
         source_log_density: Maps x0 to `[B]`; by default that of the standard normal.
+        callback: Called as `callback(step, t, x)` after each step, with a copy of the state.
     """
+    check_model("model", model)
     check_data("x1", x1)
     if x1.ndim == 0:
         raise ValueError("x1 needs a batch axis")
@@ -79,9 +82,13 @@ def log_likelihood(
             if adaptive
             else RungeKutta(field, method, None, False)
         )
-        packed = integrate(
-            solver, packed, grid_times[::-1] if times is None else grid_times, progress
-        )
+
+        def observe(step: int, t: float | Tensor, packed: Tensor) -> None:
+            assert callback is not None
+            callback(step, t, packed[:, :-1].reshape(x1.shape).to(x1.dtype, copy=True))
+
+        grid_times = grid_times[::-1] if times is None else grid_times
+        packed = integrate(solver, packed, grid_times, progress, callback and observe)
 
         x0, change = packed[:, :-1], packed[:, -1]
         if source_log_density is None:
@@ -114,7 +121,7 @@ class _DivergenceField(Field):
 
     def _output(self, flat: Tensor, t: Coefficient) -> Tensor:
         x = flat.reshape(self.data.shape).to(self.data.dtype)
-        output = self.call_model(self.model, State(x, x), t)
+        output = self.call_model(0.0, x, x, t)
         check_data_like("the model's output", output, "x1", self.data)
         assert isinstance(output, Tensor)
         return output.reshape(flat.shape).to(flat.dtype)

@@ -40,6 +40,11 @@ EULER = Tableau([0.0], [[1.0]])
 MIDPOINT = Tableau([0.0, 0.5], [[0.5], [0.0, 1.0]])
 HEUN = Tableau([0.0, 1.0], [[1.0], [0.5, 0.5]])
 RALSTON3 = Tableau([0.0, 0.5, 0.75], [[0.5], [0.0, 0.75], [2 / 9, 1 / 3, 4 / 9]])
+HEUN3 = Tableau([0.0, 1 / 3, 2 / 3], [[1 / 3], [0.0, 2 / 3], [1 / 4, 0.0, 3 / 4]])
+RK38 = Tableau(
+    [0.0, 1 / 3, 2 / 3, 1.0],
+    [[1 / 3], [-1 / 3, 1.0], [1.0, -1.0, 1.0], [1 / 8, 3 / 8, 3 / 8, 1 / 8]],
+)
 RK4 = Tableau(
     [0.0, 0.5, 0.5, 1.0], [[0.5], [0.0, 0.5], [0.0, 0.0, 1.0], [1 / 6, 1 / 3, 1 / 3, 1 / 6]]
 )
@@ -50,7 +55,9 @@ ODE_METHODS = {
     "euler": (EULER, EULER),
     "midpoint": (MIDPOINT, MIDPOINT),
     "heun": (HEUN, MIDPOINT),
+    "heun3": (HEUN3, HEUN3),
     "rk4": (RK4, RALSTON3),
+    "rk38": (RK38, RALSTON3),
 }
 SDE_METHODS = {"euler": (EULER, EULER), "heun": (HEUN, EULER)}
 

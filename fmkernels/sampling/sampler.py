@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from fmkernels import coefficients as cf
+from fmkernels import ops
 from fmkernels.checks import check_choice, check_data, check_data_like, check_number
 from fmkernels.noise import noise_like
 from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import LINEAR, Path
-from fmkernels.sampling import multistep
+from fmkernels.sampling import multistep, replay
 from fmkernels.sampling.adaptive import FIRST_STEP, Dopri5
 from fmkernels.sampling.diffusion import Diffusion
-from fmkernels.sampling.field import Field, Model, State, initial_state, restored
+from fmkernels.sampling.field import Field, Model, State, check_model, initial_state, restored
 from fmkernels.sampling.grids import Grid, resolve_times
 from fmkernels.sampling.guidance import CFGZeroStar, Guidance
 from fmkernels.sampling.runge_kutta import ODE_METHODS, SDE_METHODS, RungeKutta
@@ -67,7 +68,8 @@ def sample(
         steps, grid, start: 50 uniform steps from the path's noise end, unless given. `start` is
             the time at which `x0` lies. "dopri5" chooses its own steps between these times.
         times: Instead of those three, any strictly rising or falling grid.
-        method: "euler", "midpoint", "heun", "rk4", "dpmpp_2m", "unipc" or "dopri5".
+        method: "euler", "midpoint", "heun", "heun3", "rk4", "rk38" (the 3/8 rule), "dpmpp_2m",
+            "unipc" or "dopri5".
         guidance: A rule such as `CFG(3.0)`; the model then returns `Guided`.
         unguided: A model to call instead wherever guidance does not apply.
         diffusion: σ of the SDE, for "euler" and "heun": a number, a function of t, or a SiT form.
@@ -79,6 +81,7 @@ def sample(
         callback: Called as `callback(step, t, x)` after each step. It may edit or replace x.
         trajectory: Return the states at all times, stacked along a new first axis.
     """
+    check_model("model", model)
     check_data("x0", x0)
     check_choice("method", method, METHODS)
     kinds = multistep.KINDS if method in multistep.METHODS else ("velocity",)
@@ -92,20 +95,35 @@ def sample(
     if adaptive and (idle_steps or getattr(guidance, "momentum", 0)):
         raise ValueError("guidance with zero_steps or momentum needs a fixed grid, not dopri5")
 
-    solver: Solver
+    noise = None
     if field.diffusion is not None:
         check_choice("with diffusion, method", method, tuple(SDE_METHODS))
-        solver = RungeKutta(
-            field, method, noise_like(x0, seed=seed, generator=generator), denoise_last
-        )
-    elif adaptive:
-        solver = Dopri5(field, rtol, atol, max_steps, first_step)
-    elif method in multistep.METHODS:
-        solver = multistep.Multistep(field, method)
-    else:
-        solver = RungeKutta(field, method, None, False)
-    with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
+        noise = noise_like(x0, seed=seed, generator=generator)
+
+    def solve(field: Field, x0: Tensor) -> Tensor:
+        solver: Solver
+        if adaptive:
+            solver = Dopri5(field, rtol, atol, max_steps, first_step)
+        elif method in multistep.METHODS:
+            solver = multistep.Multistep(field, method)
+        else:
+            solver = RungeKutta(field, method, noise, denoise_last)
         return integrate(solver, x0, grid_times, progress, callback, trajectory, idle_steps)
+
+    with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
+        if adaptive or progress or callback or trajectory or not _can_replay(field, x0, grid_times):
+            return solve(field, x0)
+        settings = method, denoise_last, field.settings(), *grid_times
+        return replay.replay(settings, solve, field, x0, noise.seed if noise else None)
+
+
+def _can_replay(field: Field, x0: Tensor, times: Sequence[Coefficient]) -> bool:
+    return (
+        ops.is_plain([x0])
+        and field.settings() is not None
+        and len(times) <= replay.MOST_STEPS
+        and not isinstance(times[0], Affine)
+    )
 
 
 def check_on_path(field: Field, times: Sequence[Coefficient]) -> None:

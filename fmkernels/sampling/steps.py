@@ -1,5 +1,7 @@
 """Single sampler steps, for callers who own their loop."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from fmkernels import coefficients as cf
@@ -9,7 +11,7 @@ from fmkernels.noise import Noise, check_source, noise_like
 from fmkernels.paths import LINEAR, Path, as_time
 from fmkernels.sampling.diffusion import Diffusion
 from fmkernels.sampling.field import Field, Prediction
-from fmkernels.sampling.guidance import Guidance, Guided
+from fmkernels.sampling.guidance import Guidance, Guided, branches_of, check_guidance
 
 
 def euler_step(
@@ -74,8 +76,26 @@ def sde_step(
     The velocity u and the score s both come from `pred`, the model's output at `t`. `noise` is
     drawn unless given. With a `diffusion` of 0 this is an Euler step for any prediction type.
     """
-    check_data("x", x)
     noise = noise_like(x) if noise is None else noise
+    branches = _branches(pred, x, t, path, guidance)
+    return ops.run(
+        *_lower_sde_step(x, t, dt, diffusion, noise, path, predict, guidance, *branches)
+    )[0]
+
+
+@ops.memoized
+def _lower_sde_step(
+    x: Tensor,
+    t: float | Tensor,
+    dt: float | Tensor,
+    diffusion: Diffusion,
+    noise: Tensor | Noise,
+    path: Path,
+    predict: str,
+    guidance: Guidance | None,
+    *branches: Tensor,
+) -> ops.Lowered:
+    check_data("x", x)
     check_source("noise", noise, "x", x)
     field = Field(x, path, predict, ("velocity",), guidance, diffusion)
     time, step = as_time(path, t, x), as_coefficient("dt", dt, x)
@@ -83,14 +103,14 @@ def sde_step(
         raise ValueError(
             f"t = {t} is a pole for a {predict} prediction here; call the model further in"
         )
-    prediction = _interpret(field, pred, x, time)
+    prediction = _interpret(field, branches, x, time)
     if field.diffusion is None:
         form = cf.plus([(1.0, x)], step, prediction.to("velocity"))
     else:
         variance = field.variance(time, prediction.schedule)
         start = [(1.0, x), (cf.sqrt(variance * cf.absolute(step)), noise)]
         form = cf.plus(start, step, field.drift(prediction, variance, step))
-    return ops.run(*ops.combination(x, (form, x.dtype)))[0]
+    return ops.combination(x, (form, x.dtype))
 
 
 def guide(
@@ -103,14 +123,33 @@ def guide(
     predict: str = "velocity",
 ) -> Tensor:
     """The guided prediction at (`x`, `t`), of type `predict` and in `x`'s dtype."""
-    check_data("x", x)
+    branches = _branches(pred, x, t, path, guidance)
+    return ops.run(*_lower_guide(x, t, guidance, path, predict, *branches))[0]
+
+
+@ops.memoized
+def _lower_guide(
+    x: Tensor, t: float | Tensor, guidance: Guidance, path: Path, predict: str, *branches: Tensor
+) -> ops.Lowered:
     field = Field(x, path, predict, (predict,), guidance)
-    prediction = _interpret(field, pred, x, as_time(path, t, x))
-    return ops.run(*ops.combination(x, (prediction.to(predict), x.dtype)))[0]
+    prediction = _interpret(field, branches, x, as_time(path, t, x))
+    return ops.combination(x, (prediction.to(predict), x.dtype))
 
 
-def _interpret(field: Field, pred: Tensor | Guided, x: Tensor, time: ops.Coefficient) -> Prediction:
-    if getattr(field.guidance, "momentum", 0) or getattr(field.guidance, "zero_steps", 0):
+def _branches(
+    pred: Tensor | Guided, x: Tensor, t: float | Tensor, path: Path, guidance: Guidance | None
+) -> list[Tensor]:
+    if guidance is None:
+        return branches_of(pred, None, 0.0)
+    check_data("x", x)
+    check_guidance(guidance)
+    if getattr(guidance, "momentum", 0) or getattr(guidance, "zero_steps", 0):
         raise ValueError("guidance with momentum or zero_steps needs a whole run; use sample")
+    return branches_of(pred, guidance, guidance.applies_at(as_time(path, t, x)))
+
+
+def _interpret(
+    field: Field, branches: Sequence[Tensor], x: Tensor, time: ops.Coefficient
+) -> Prediction:
     guided = 0.0 if field.guidance is None else field.guidance.applies_at(time)
-    return field.interpret(pred, x, field.schedule(time), guided)
+    return field.interpret(branches, x, field.schedule(time), guided)

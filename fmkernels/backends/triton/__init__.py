@@ -111,7 +111,7 @@ class Launcher:
                 access = self.unaligned_access
         scalars = _tagged_words(call.scalars) if self.wide else tuple(map(float, call.scalars))
         arguments = (tuple(arrays), self.strides, tuple(first_indices), scalars, *self.sizes)
-        launches = [
+        launches: list[Launch] = [
             (fused_pass, self.programs, (*arguments, *self.program, access, *self.types_and_tile))
         ]
         if totals:

@@ -1,0 +1,76 @@
+# Every target but gpu-check makes and uses the environment in .venv.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+OUT ?= results
+BIN := .venv/bin
+CSRC := $(shell find csrc -type f)
+
+.PHONY: demo test lint format bench stress sanitize install-check gpu-check
+
+.venv/torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	touch $@
+
+# An editable install builds the kernels, so it is also made again when their source changes.
+.venv/demo: .venv/torch pyproject.toml setup.py $(CSRC)
+	$(BIN)/pip install --quiet --editable '.[demo]'
+	touch $@
+
+.venv/dev: .venv/torch pyproject.toml setup.py $(CSRC)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps torchcfm
+	touch $@ .venv/demo
+
+demo: .venv/demo
+	$(BIN)/python -m examples.digits --out '$(OUT)/demo' $(if $(DATA),--data '$(DATA)')
+
+test: lint
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CSRC)
+
+format: .venv/dev
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CSRC)
+
+CASES ?= core
+bench: .venv/dev
+	$(BIN)/pytest bench --quiet -k '$(CASES)' --benchmark-quiet --results '$(OUT)/bench.json'
+
+stress: .venv/dev
+	$(BIN)/pytest -m stress
+
+# The sanitised module goes into a copy of the package, and the tests run beside that copy.
+sanitize: .venv/dev
+	rm -rf build/sanitize/fmkernels build/sanitize/tests
+	mkdir -p build/sanitize
+	cp -r fmkernels tests pyproject.toml build/sanitize
+	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' $(BIN)/python setup.py \
+		--quiet build_ext --force --build-temp build/sanitize/objects --build-lib build/sanitize
+	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		../../$(BIN)/python -m pytest --quiet --capture=sys -k 'not triton and not reference' \
+		$(foreach name,generated interpolation losses noise checks assignment marginal_field,tests/test_$(name).py)
+
+install-check: .venv/dev
+	PATH="$(abspath $(BIN)):$$PATH" tests/install_check.sh '$(TORCH)'
+
+# Uses the packages that $(PYTHON) already has. The two time limits hold it to eight minutes.
+DEVICE ?= cuda
+gpu-check:
+	$(PYTHON) -c 'import torch; torch.zeros(1, device="$(DEVICE)")'
+	mkdir -p '$(OUT)'
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m fmkernels > '$(OUT)/self-check.txt' 2>&1; status=$$?; \
+	ls tests/test_*.py | grep -v triton_targets | OMP_NUM_THREADS=1 timeout 220 xargs -n 1 -P $$(nproc) \
+		sh -c '$(PYTHON) -m pytest -q --tb=short -k "triton or cuda" $$0 || [ $$? = 5 ]' \
+		> '$(OUT)/tests.txt' 2>&1 || status=1; \
+	timeout 180 $(PYTHON) -m fmkernels.bench --device $(DEVICE) --preset core --seconds 0.3 \
+		--json '$(OUT)/bench.json' > /dev/null 2> '$(OUT)/bench.log' || status=1; \
+	$(PYTHON) -m fmkernels.bench --show '$(OUT)/bench.json' > '$(OUT)/bench.md' || status=1; \
+	cd '$(OUT)'; cat self-check.txt bench.md; grep -E 'passed|failed|^(FAILED|ERROR)' tests.txt; exit $$status

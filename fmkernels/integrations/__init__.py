@@ -1,0 +1,1 @@
+"""Drop-ins for TorchCFM, flow_matching and diffusers. docs/integrations.md lists what differs."""

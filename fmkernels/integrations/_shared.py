@@ -1,0 +1,40 @@
+"""What the adapters have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmkernels import ops
+from fmkernels.interpolation import lower_interpolation
+from fmkernels.noise import Noise
+from fmkernels.paths import Path
+
+
+def promoted(*values: Any) -> torch.dtype | None:
+    """The dtype that plain torch arithmetic on these values has, which the originals return."""
+    dtype = None
+    for value in values:
+        if isinstance(value, Tensor) and value.dtype is not dtype and (dtype is None or value.ndim):
+            dtype = value.dtype if dtype is None else torch.promote_types(dtype, value.dtype)
+    return dtype
+
+
+def point_and_velocity(
+    x0: Tensor | Noise,
+    x1: Tensor,
+    t: float | Tensor,
+    path: Path,
+    noise: Tensor | Noise | None = None,
+) -> Sequence[Tensor]:
+    dtype = promoted(x1, x0, t)
+    return ops.run(*lower_interpolation(x0, x1, t, path, noise, None, "velocity", dtype, dtype))
+
+
+def overrides(instance: object, names: Sequence[str], module: str) -> bool:
+    """Whether any of these methods comes from outside `module`, by subclassing or assignment."""
+    for name in names:  # noqa: SIM110  (this runs in every training step)
+        if getattr(getattr(instance, name), "__module__", None) != module:
+            return True
+    return False

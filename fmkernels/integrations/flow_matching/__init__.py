@@ -1,0 +1,42 @@
+"""The continuous Euclidean interface of Meta's flow_matching under its own names, on the fused ops.
+
+It follows that library's documented behaviour, and neither needs nor contains any of it.
+"""
+
+from fmkernels.integrations.flow_matching.paths import (
+    AffineProbPath,
+    CondOTProbPath,
+    PathSample,
+    ProbPath,
+)
+from fmkernels.integrations.flow_matching.schedulers import (
+    CondOTScheduler,
+    ConvexScheduler,
+    CosineScheduler,
+    LinearVPScheduler,
+    PolynomialConvexScheduler,
+    Scheduler,
+    SchedulerOutput,
+    VPScheduler,
+)
+from fmkernels.integrations.flow_matching.solver import ODESolver, Solver
+from fmkernels.integrations.flow_matching.wrappers import ModelWrapper, ScheduleTransformedModel
+
+__all__ = [
+    "AffineProbPath",
+    "CondOTProbPath",
+    "CondOTScheduler",
+    "ConvexScheduler",
+    "CosineScheduler",
+    "LinearVPScheduler",
+    "ModelWrapper",
+    "ODESolver",
+    "PathSample",
+    "PolynomialConvexScheduler",
+    "ProbPath",
+    "ScheduleTransformedModel",
+    "Scheduler",
+    "SchedulerOutput",
+    "Solver",
+    "VPScheduler",
+]

@@ -1,0 +1,56 @@
+"""Modules around a velocity model."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fmkernels import coefficients as cf
+from fmkernels import ops
+from fmkernels.checks import check_data, check_data_like
+from fmkernels.integrations.flow_matching.schedulers import Scheduler, path_of
+from fmkernels.paths import as_time
+from fmkernels.sampling.field import Prediction
+
+
+class ModelWrapper(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, t: Tensor, **extras: Any) -> Tensor:
+        return self.model(x=x, t=t, **extras)
+
+
+class ScheduleTransformedModel(ModelWrapper):
+    """The velocity on `new_scheduler`'s path of a model that was trained on another.
+
+    The model is called at the time with the same ratio of signal to noise. The data and the noise
+    that it predicts there hold on both paths.
+    """
+
+    def __init__(
+        self, velocity_model: Any, original_scheduler: Scheduler, new_scheduler: Scheduler
+    ) -> None:
+        super().__init__(velocity_model)
+        if not hasattr(original_scheduler, "snr_inverse"):
+            raise TypeError("original_scheduler must have a method snr_inverse")
+        self.original_scheduler, self.new_scheduler = original_scheduler, new_scheduler
+
+    def forward(self, x: Tensor, t: Tensor, **extras: Any) -> Tensor:
+        check_data("x", x)
+        check_data("t", t)
+        new_path = path_of(self.new_scheduler)
+        new = new_path.schedule(as_time(new_path, t.reshape(()) if t.numel() == 1 else t, x))
+        snr: Any = cf.value_of(new.alpha * cf.reciprocal(cf.at_least(new.beta, 1e-18)))
+        old_t = self.original_scheduler.snr_inverse(snr)
+        old = path_of(self.original_scheduler).schedule(ops.Affine(old_t))
+
+        shrink = (old.alpha + old.beta) * cf.reciprocal(new.alpha + new.beta)
+        (old_x,) = ops.run(*ops.combination(x, ([(shrink, x)], x.dtype)))
+        velocity = self.model(x=old_x, t=old_t.reshape(t.shape), **extras)
+        check_data_like("the model's output", velocity, "x", x)
+        prediction = Prediction("velocity", [(1.0, velocity)], old_x, old)
+        form = cf.plus(
+            cf.plus((), new.alpha_dot, prediction.to("data")), new.beta_dot, prediction.to("noise")
+        )
+        return ops.run(*ops.combination(x, (form, x.dtype)))[0]

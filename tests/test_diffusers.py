@@ -1,0 +1,234 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import assert_near, assert_same_distribution
+
+diffusers = pytest.importorskip("diffusers")
+
+from fmkernels.integrations.diffusers import FlowMatchEulerDiscreteScheduler as Ours  # noqa: E402
+
+Theirs = diffusers.FlowMatchEulerDiscreteScheduler
+
+
+def run(kind, config, x, steps=6, begin=None, model=torch.cos, edit=lambda x: x, **options):
+    scheduler = kind.from_config(Theirs(**config).config)
+    scheduler.set_timesteps(steps, mu=0.8, device=x.device)
+    if begin is not None:
+        scheduler.set_begin_index(begin)
+    for t in scheduler.timesteps[begin or 1 :] if steps == 6 else scheduler.timesteps:
+        x = edit(scheduler.step(model(x), t, x, **options).prev_sample)
+    return x
+
+
+@pytest.mark.parametrize("begin", [None, 2])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"shift": 3.0},
+        {"use_dynamic_shifting": True, "shift_terminal": 0.1},
+        {"invert_sigmas": True},
+        {"use_karras_sigmas": True},
+        {"use_exponential_sigmas": True},
+        {"use_beta_sigmas": True},
+        {"stochastic_sampling": True},
+    ],
+)
+def test_every_option_gives_the_originals_result(backend, config, begin):
+    x = torch.randn(2, 3, 5)
+    results = (
+        run(kind, config, x, begin=begin, generator=torch.Generator().manual_seed(1))
+        for kind in (Ours, Theirs)
+    )
+    assert_near(*results)
+
+
+@pytest.mark.parametrize("config", [{}, {"stochastic_sampling": True}, {"invert_sigmas": True}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_per_token_timesteps(backend, config, dtype):
+    x = torch.randn(2, 4, 3).to(dtype)
+    tokens = torch.tensor([[0.0, 1000.0, 600.4, 333.0]])
+    mine, original = (
+        run(
+            kind,
+            config,
+            x,
+            begin=5,
+            per_token_timesteps=tokens,
+            generator=[torch.Generator().manual_seed(k) for k in (1, 2)],
+        )
+        for kind in (Ours, Theirs)
+    )
+    assert mine.dtype == original.dtype
+    assert_near(mine, original)
+
+
+def test_noise_without_a_generator_has_the_originals_distribution():
+    assert_same_distribution(
+        *(run(kind, {"stochastic_sampling": True}, torch.randn(9, 999)) for kind in (Ours, Theirs))
+    )
+
+
+@pytest.mark.parametrize("edit", [torch.clone, torch.Tensor.float])
+def test_half_precision_does_not_drift(edit):
+    x, v = torch.randn(2, 4000).bfloat16()
+    with torch.inference_mode():
+        mine, original = (
+            run(kind, {"shift": 3.0}, x, 250, model=lambda x: v, edit=edit)
+            for kind in (Ours, Theirs)
+        )
+    exact = x.double() - v.double()
+    assert (mine - exact).norm() < 0.002 * exact.norm()
+    assert (original - exact).norm() > 0.05 * exact.norm()
+
+
+def test_edited_latents_are_taken_as_they_are(backend):
+    x, v = torch.randn(2, 2, 40).half()
+    result = run(
+        Ours, {}, x, 20, model=lambda x: v, edit=lambda x: x.index_fill_(0, torch.tensor(0), 2.0)
+    )
+    assert (result[0] == 2).all()
+    assert_near(result[1], x[1].double() - v[1], 2**-11)
+
+    scheduler = Ours()
+    scheduler.set_timesteps(2)
+    scheduler.step(v, scheduler.timesteps[0], x)
+    assert_near(scheduler.step(v, 1.0, x).prev_sample, x.double() - 0.001 * v.double(), 2**-11)
+
+
+def test_gradients_flow_through_half_precision_steps():
+    x = torch.randn(2, 5).half().requires_grad_()
+    assert_near(
+        *(torch.autograd.grad(run(kind, {}, x).sum(), x)[0] for kind in (Ours, Theirs)), 5e-3
+    )
+
+
+def test_no_timestep_is_found_by_equality_and_one_step_is_finite():
+    scheduler = Ours(shift_terminal=0.02)
+    scheduler.set_timesteps(1)
+    assert scheduler.sigmas.tolist() == [1, 0]
+    scheduler.timesteps = torch.tensor([500.0, 254.0000153, 3.0])
+    assert scheduler.index_for_timestep(254.0) == 1
+    with pytest.raises(ValueError, match="not one of"):
+        scheduler.index_for_timestep(250.0)
+    with pytest.raises(ValueError, match="not an index"):
+        scheduler.step(torch.zeros(1), 0, torch.zeros(1))
+
+
+def test_ten_steps_compile_whole():
+    scheduler, x = Ours(shift=3.0), torch.randn(2, 8).bfloat16()
+
+    def loop(x):
+        for t in scheduler.timesteps.unbind():
+            x = scheduler.step(x.cos(), t, x, return_dict=False)[0]
+        return x
+
+    results = []
+    for function in (loop, torch.compile(loop, fullgraph=True, backend="aot_eager")):
+        scheduler.set_timesteps(10)
+        scheduler.set_begin_index(0)
+        results.append(function(x))
+    assert_near(*results, 2**-7)
+
+
+def image_vae(channels):
+    return diffusers.AutoencoderKL(
+        block_out_channels=(4,), latent_channels=channels, norm_num_groups=1, shift_factor=0.1
+    )
+
+
+def sd3():
+    transformer = diffusers.SD3Transformer2DModel(
+        sample_size=8,
+        patch_size=1,
+        in_channels=4,
+        out_channels=4,
+        num_layers=1,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        joint_attention_dim=8,
+        caption_projection_dim=16,
+        pooled_projection_dim=8,
+    )
+    absent = [
+        f"{part}{suffix}" for part in ("text_encoder", "tokenizer") for suffix in ("", "_2", "_3")
+    ]
+    pipe = diffusers.StableDiffusion3Pipeline(
+        transformer=transformer,
+        scheduler=Theirs(shift=3.0),
+        vae=image_vae(4),
+        **dict.fromkeys(absent),
+    )
+    text = {"prompt_embeds": torch.randn(1, 3, 8), "pooled_prompt_embeds": torch.randn(1, 8)}
+    return pipe, text | {f"negative_{name}": -value for name, value in text.items()}
+
+
+def flux():
+    transformer = diffusers.FluxTransformer2DModel(
+        patch_size=1,
+        in_channels=4,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=8,
+        pooled_projection_dim=8,
+        axes_dims_rope=(4, 4, 8),
+    )
+    absent = dict.fromkeys(("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
+    pipe = diffusers.FluxPipeline(
+        transformer=transformer,
+        scheduler=Theirs(use_dynamic_shifting=True),
+        vae=image_vae(1),
+        **absent,
+    )
+    return pipe, {
+        "prompt_embeds": torch.randn(1, 3, 8),
+        "pooled_prompt_embeds": torch.randn(1, 8),
+        "height": 8,
+        "width": 8,
+    }
+
+
+def wan():
+    transformer = diffusers.WanTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=12,
+        text_dim=8,
+        ffn_dim=16,
+        num_layers=1,
+        rope_max_seq_len=32,
+    )
+    vae = diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    pipe = diffusers.WanPipeline(
+        tokenizer=None,
+        text_encoder=None,
+        transformer=transformer,
+        vae=vae,
+        scheduler=Theirs(shift=7.0),
+    )
+    text = {"prompt_embeds": torch.randn(1, 3, 8), "negative_prompt_embeds": torch.randn(1, 3, 8)}
+    return pipe, text | {"height": 16, "width": 16, "num_frames": 5}
+
+
+@pytest.mark.parametrize("build", [sd3, flux, wan])
+def test_real_pipelines_agree_and_load_again(build, tmp_path):
+    pytest.importorskip("transformers")
+    pipe, inputs = build()
+
+    def generate(pipe):
+        return pipe(
+            **inputs, num_inference_steps=4, output_type="np", generator=torch.manual_seed(1)
+        )[0]
+
+    expected = generate(pipe)
+    pipe.scheduler = Ours.from_config(pipe.scheduler.config)
+    np.testing.assert_allclose(generate(pipe), expected, atol=1e-4)
+
+    pipe.save_pretrained(tmp_path)
+    absent = {name: None for name, part in pipe.components.items() if part is None}
+    loaded = type(pipe).from_pretrained(tmp_path, **absent)
+    assert type(loaded.scheduler) is Ours
+    np.testing.assert_allclose(generate(loaded), expected, atol=1e-4)
+    assert Theirs.from_pretrained(tmp_path, subfolder="scheduler").shift == pipe.scheduler.shift

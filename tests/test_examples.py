@@ -1,0 +1,71 @@
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+
+import fmkernels as fm
+
+pytest.importorskip("sklearn")
+pytest.importorskip("matplotlib")
+
+from examples import compare_solvers, datasets, digits, mlp, train_dit, two_moons
+
+
+class PlainBatch:
+    def __init__(self, x0, x1, t):
+        self.t, self.x_t, self.target = t, torch.lerp(x0, x1, t[:, None, None]), x1 - x0
+
+    def loss(self, pred):
+        return (pred - self.target).square().mean()
+
+
+def test_fused_and_plain_training_follow_one_loss_curve():
+    data, model = datasets.load(None)[0], mlp.VelocityMLP(64, 64, 1)
+
+    def fused():
+        return fm.sample_path(data[torch.randint(len(data), (64,))])
+
+    def plain():
+        batch = fused()
+        return PlainBatch(batch.x0.materialize(), batch.x1, batch.t)
+
+    curves = []
+    for draw_batch in (fused, plain):
+        torch.manual_seed(1)
+        curves.append(mlp.train(deepcopy(model), draw_batch, 200, "test"))
+    np.testing.assert_allclose(*curves, rtol=1e-4)
+    assert curves[0][-1] < 0.5 * curves[0][0]
+
+
+@pytest.mark.parametrize("shape", [(30, 2), (30, 5), (30, 4, 6), (30, 3, 4, 4), (30, 4, 4, 1)])
+def test_the_demo_takes_the_users_array(tmp_path, capsys, shape):
+    np.save(
+        tmp_path / "data.npy", np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    )
+    digits.main(["--data", str(tmp_path / "data.npy"), "--steps", "3", "--out", str(tmp_path)])
+    assert (tmp_path / "samples.png").stat().st_size > 1000
+    assert "nan" not in capsys.readouterr().out.split("wrote")[0]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [(np.zeros(50), "needs"), (np.full((50, 2), np.nan), "finite"), (None, "cannot read")],
+)
+def test_a_bad_array_is_explained(tmp_path, values, message):
+    if values is not None:
+        np.save(tmp_path / "data.npy", values)
+    with pytest.raises(SystemExit, match=message):
+        digits.main(["--data", str(tmp_path / "data.npy")])
+
+
+def test_the_other_examples_draw_their_pictures(tmp_path, monkeypatch):
+    monkeypatch.setattr(compare_solvers, "BATCH", 4)
+    digits.main(["--steps", "2", "--out", str(tmp_path)])
+    compare_solvers.main(["--out", str(tmp_path), "--rounds", "1"])
+    two_moons.main(["--steps", "2", "--out", str(tmp_path / "moons.png")])
+    train_dit.main(
+        ["--steps", "2", "--batch", "4", "--precision", "float32", "--out", str(tmp_path / "dit")]
+    )
+    for name in ("solvers.png", "moons.png", "dit/samples.png"):
+        assert (tmp_path / name).stat().st_size > 1000

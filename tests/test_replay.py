@@ -1,0 +1,59 @@
+"""A recorded run gives what the solver itself does, whatever the model returns the next time."""
+
+import pytest
+import torch
+
+import fmkernels as fm
+from fmkernels.sampling.sampler import METHODS
+
+
+def assert_replayed(model, x0, **options):
+    direct = fm.sample(model, x0, trajectory=True, **options)[-1]
+    for _ in range(2):
+        torch.testing.assert_close(fm.sample(model, x0, **options), direct)
+
+
+@pytest.mark.parametrize("method", METHODS[:-1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_outputs_of_any_layout_and_dtype(method, dtype):
+    x0 = torch.randn(4, 6).to(dtype)
+    models = [
+        lambda x, t: x.cos(),
+        lambda x, t: x,
+        lambda x, t: x.cos().T.contiguous().T,
+        lambda x, t: x.cos().half(),
+        lambda x, t: t[:, None].expand(4, 6),
+        lambda x, t: x.cos()._neg_view() if t[0] > 0.4 else x.cos(),
+    ]
+    for model in models:
+        assert_replayed(model, x0, steps=3, method=method)
+    with pytest.raises(ValueError, match="the model's output has shape"):
+        fm.sample(lambda x, t: x[:2], x0, steps=3, method=method)
+
+
+def test_no_setting_is_mistaken_for_another():
+    def model(x, t):
+        return fm.Guided(cond=x.cos(), uncond=x.sin())
+
+    x0, base = torch.randn(4, 6), {"steps": 4, "guidance": fm.CFG(2.0), "diffusion": 0.5, "seed": 0}
+    for change in [
+        {},
+        {"seed": 1},
+        {"diffusion": 0.6},
+        {"diffusion": "linear"},
+        {"denoise_last": True},
+        {"start": 0.2},
+        {"guidance": fm.CFG(3.0)},
+        {"guidance": fm.CFG(2.0, interval=(0.2, 0.6))},
+        {"predict": "data"},
+        {"path": fm.Cosine()},
+        {"path": fm.LinearVP()},
+        {"path": fm.Linear(0.1)},
+        {"path": fm.ConstantNoise(0.1)},
+        {"path": fm.ConstantNoise(0.2)},
+        {"method": "heun"},
+        {"grid": fm.CosineGrid()},
+        {"guidance": fm.CFG(2.0, interval=(0.2, 0.6)), "unguided": lambda x, t: -x},
+    ]:
+        assert_replayed(model, x0, **base | change)
+        assert_replayed(model, x0[:3], **base | change)
