@@ -67,9 +67,8 @@ gpu-check:
 	mkdir -p '$(OUT)'
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m fmkernels > '$(OUT)/self-check.txt' 2>&1; status=$$?; \
-	ls tests/test_*.py | grep -v triton_targets | OMP_NUM_THREADS=1 timeout 220 xargs -n 1 -P $$(nproc) \
-		sh -c '$(PYTHON) -m pytest -q --tb=short -k "triton or cuda" $$0 || [ $$? = 5 ]' \
-		> '$(OUT)/tests.txt' 2>&1 || status=1; \
+	timeout --signal INT 220 $(PYTHON) -m pytest --quiet --tb short --numprocesses auto \
+		-k '(triton or cuda) and not targets' > '$(OUT)/tests.txt' 2>&1 || status=1; \
 	timeout 180 $(PYTHON) -m fmkernels.bench --device $(DEVICE) --preset core --seconds 0.3 \
 		--json '$(OUT)/bench.json' > /dev/null 2> '$(OUT)/bench.log' || status=1; \
 	$(PYTHON) -m fmkernels.bench --show '$(OUT)/bench.json' > '$(OUT)/bench.md' || status=1; \

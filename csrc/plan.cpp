@@ -37,7 +37,7 @@ std::vector<CounterMap> map_counters(const std::vector<int64_t>& offsets) {
       if (counters.empty() || counters.back() != index / 4) counters.push_back(index / 4);
       places[element] = 4 * (counters.size() - 1) + index % 4;
     }
-    counters.resize(ceil_div(counters.size(), kWidestBlock / 4) * (kWidestBlock / 4));
+    counters.resize(ceil_div(counters.size(), kMostCountersPerDraw) * kMostCountersPerDraw);
   }
   return maps;
 }
@@ -64,7 +64,6 @@ Plan::Plan(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
   std::vector<bool> used(array_specs.size());
   for (const auto& [form, factor, source] : term_specs) {
     terms.push_back({form, factor, source});
-    form_count = form + 1;
     if (factor >= 0) used.at(factor) = true;
     if (source >= 0) used.at(source) = true;
   }

@@ -39,6 +39,8 @@ enum class Access {
   kSummed,     // an output that is added up
 };
 
+constexpr int kMostCountersPerDraw = 32;  // on any instruction set; maps are padded to whole draws
+
 // The Philox counters that a scattered tile needs, relative to its first, and the place of each
 // element among their outputs.
 struct CounterMap {
@@ -78,7 +80,6 @@ struct Plan {
   std::vector<Term> terms;  // ordered by form
   std::vector<int> results;
   int operand_count;
-  int form_count = 0;
   bool draws_noise = false;
   bool has_sums = false;
   bool outgrows_cache;  // so that an output would be evicted before anything could read it

@@ -114,10 +114,7 @@ def as_coefficient(name: str, value: Any, like: Tensor) -> Coefficient:
     if isinstance(value, Tensor):
         check_data(name, value)
         tensor = leading_tensor(name, value, like)
-        dtype = arithmetic_dtype(like.dtype)
-        if tensor.dtype is not dtype and tensor.dtype is not torch.float64:
-            tensor = tensor.to(dtype)
-        return Affine(tensor)
+        return Affine(tensor.double() if like.dtype is torch.float64 else tensor)
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number or a tensor, got {type(value).__name__}")
     if torch.compiler.is_compiling():

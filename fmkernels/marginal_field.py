@@ -128,7 +128,7 @@ class MarginalField:
         if time.factor.shape[1:].numel() != 1:
             raise ValueError(f"t must hold one time per query, got shape {list(time.factor.shape)}")
         # A caller's own schedule may have float32 parameters.
-        return Affine(time.factor.double() if self.path.takes_numbers else time.factor)
+        return Affine(time.factor.double() if self.path.takes_numbers else time.tensor())
 
 
 def _column(coefficient: Coefficient) -> Tensor | float:

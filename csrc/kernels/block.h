@@ -7,7 +7,7 @@
 namespace fm {
 namespace {
 
-constexpr int kBlockVectors = 4;
+constexpr int kBlockVectors = kVectorBytes == 64 ? 4 : 8;
 template <class T>
 constexpr int kBlockSize = kBlockVectors * kLanes<T>;
 

@@ -16,11 +16,12 @@ struct WithoutNotes {
 struct Combine : WithoutNotes {
   template <class Cursor, class T>
   static FM_INLINE void apply(const Cursor& at, const Notes<T>&) {
-    if (at.outputs == 1) return at.emit(0, at.form(at.results[0]));
-    // Every read comes before the first write, because an output may be an operand.
-    Block<T> forms[kMaxForms];
-    for (int k = 0; k < at.plan.form_count; ++k) forms[k] = at.form(k);
-    for (int k = 0; k < at.outputs; ++k) at.emit(k, forms[at.results[k]]);
+    Block<T> form = at.form(at.results[0]);
+    at.emit(0, form);
+    for (int k = 1; k < at.outputs; ++k) {
+      if (at.results[k] != at.results[k - 1]) form = at.form(at.results[k]);
+      at.emit(k, form);
+    }
   }
 };
 

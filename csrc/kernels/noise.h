@@ -8,7 +8,7 @@ namespace fm {
 namespace {
 
 // Independent Philox states in flight, to hide the multiplier's latency.
-constexpr int kChains = kVectorBytes == 64 ? 4 : 2;
+constexpr int kChains = 4;
 constexpr int kCountersPerDraw = kChains * kLanes<uint64_t>;
 constexpr int kValuesPerDraw = 4 * kCountersPerDraw;
 
@@ -31,9 +31,9 @@ FM_INLINE void philox(PhiloxState (&states)[kChains], uint64_t seed) {
     for (auto& [word] : states) {
       const Longs product0 = multiply_low_words(word[0], 0xD2511F53);
       const Longs product1 = multiply_low_words(word[2], 0xCD9E8D57);
-      word[0] = high_words(product1) ^ word[1] ^ keys0;
+      word[0] = high_words(product1) ^ (word[1] ^ keys0);
       word[1] = product1;
-      word[2] = high_words(product0) ^ word[3] ^ keys1;
+      word[2] = high_words(product0) ^ (word[3] ^ keys1);
       word[3] = product0;
     }
     key0 += 0x9E3779B9;
@@ -41,28 +41,36 @@ FM_INLINE void philox(PhiloxState (&states)[kChains], uint64_t seed) {
   }
 }
 
-// Writes two normal values for each lane of the words.
+// As many lanes as there are words, also where T is double.
 template <class T>
-FM_INLINE void box_muller(Words radius_words, Words angle_words, T* out) {
-  using V = Vec<T, kLanes<float>>;
-  constexpr bool kFloat = std::is_same_v<T, float>;
-  constexpr auto kLog = logarithm_series<kFloat ? 4 : 10>();
-  constexpr auto kSin = trigonometric_series<kFloat ? 6 : 11, 1>();
-  constexpr auto kCos = trigonometric_series<kFloat ? 7 : 11, 0>();
-  constexpr int32_t kRootHalfBits = 0x3F3504F3;
+using Normals = Vec<T, kLanes<float>>;
 
+// The radius of Box-Muller, sqrt(-2 log u).
+template <class T>
+FM_INLINE Normals<T> radius_of(Words words) {
+  using V = Normals<T>;
+  constexpr auto kLog = logarithm_series<std::is_same_v<T, float> ? 4 : 10>();
+  constexpr int32_t kRootHalfBits = 0x3F3504F3;
   // u = mantissa * 2^exponent, with the mantissa between sqrt(1/2) and sqrt(2).
-  const Ints bits = (Ints) __builtin_convertvector((Ints)(radius_words >> 1 | 1), Floats);
+  const Ints bits = (Ints) __builtin_convertvector((Ints)(words >> 1 | 1), Floats);
   const Ints shifted = bits - (kRootHalfBits + (31 << 23));
   const V exponent = __builtin_convertvector(shifted >> 23, V);
   const V mantissa = __builtin_convertvector((Floats)((shifted & 0x7FFFFF) + kRootHalfBits), V);
   const V s = (mantissa - 1) / (mantissa + 1);
-  V radius = sqrt(s * polynomial(kLog, s * s) + exponent * T(-2 * kLn2));
+  return sqrt(s * polynomial(kLog, s * s) + exponent * T(-2 * kLn2));
+}
 
+// Writes the cosine and the sine of each word's angle, times its radius.
+template <class T>
+FM_INLINE void write_turned(Normals<T> radius, Words words, T* out) {
+  using V = Normals<T>;
+  constexpr bool kFloat = std::is_same_v<T, float>;
+  constexpr auto kSin = trigonometric_series<kFloat ? 6 : 11, 1>();
+  constexpr auto kCos = trigonometric_series<kFloat ? 7 : 11, 0>();
   // Dropping the top bit folds the angle into [-pi/2, pi/2); a half turn flips both signs.
-  const Words folded = angle_words << 1;
+  const Words folded = words << 1;
   const V angle = __builtin_convertvector((Ints)folded, V) * T(3.141592653589793 * 0x1p-32);
-  const Words flip = (angle_words ^ folded) & 0x80000000;
+  const Words flip = (words ^ folded) & 0x80000000;
   if constexpr (kFloat) {
     radius = (V)((Words)radius ^ flip);
   } else {
@@ -74,21 +82,32 @@ FM_INLINE void box_muller(Words radius_words, Words angle_words, T* out) {
   store(out + kLanes<float>, shuffle<Interleave<1>>(first, second));
 }
 
-// Writes the four values of each counter. `counters(i)` gives a vector of them, from the i-th on.
-template <class T, class Counters>
-FM_INLINE void draw(uint64_t seed, Counters counters, T* out) {
-  PhiloxState states[kChains];
+// Writes `count` values, rounded up to whole draws: four for each counter. `counters(i)` gives a
+// vector of those from the i-th on. `meanwhile(i)` is called before the draw from the i-th value.
+// The three loops work in place. As one, their chains are too long for the processor to overlap.
+template <class T, class Counters, class Meanwhile>
+FM_INLINE void draw(uint64_t seed, Counters counters, int count, T* out, Meanwhile meanwhile) {
+  constexpr int kHalf = kLanes<float>;
+  for (int first = 0; first < count; first += kValuesPerDraw) {
+    meanwhile(first);
+    PhiloxState states[kChains];
 #pragma GCC unroll 4
-  for (int chain = 0; chain < kChains; ++chain) {
-    const Longs counter = counters(chain * kLanes<uint64_t>);
-    states[chain] = {{counter, high_words(counter), Longs{}, Longs{}}};
+    for (int chain = 0; chain < kChains; ++chain) {
+      const Longs counter = counters(first / 4 + chain * kLanes<uint64_t>);
+      states[chain] = {{counter, high_words(counter), Longs{}, Longs{}}};
+    }
+    philox(states, seed);
+    T* to = out + first;
+#pragma GCC unroll 4
+    for (const auto& [word] : states) {
+      store(to, shuffle<EvenLanes>((Words)word[0], (Words)word[2]));
+      store(to + kHalf, shuffle<EvenLanes>((Words)word[1], (Words)word[3]));
+      to += 2 * kHalf;
+    }
   }
-  philox(states, seed);
-#pragma GCC unroll 4
-  for (const auto& [word] : states) {
-    box_muller(shuffle<EvenLanes>((Words)word[0], (Words)word[2]),
-               shuffle<EvenLanes>((Words)word[1], (Words)word[3]), out);
-    out += 2 * kLanes<float>;
+  for (T* at = out; at < out + count; at += 2 * kHalf) store(at, radius_of<T>(load<Words>(at)));
+  for (T* at = out; at < out + count; at += 2 * kHalf) {
+    write_turned(load<Normals<T>>(at), load<Words>(at + kHalf), at);
   }
 }
 

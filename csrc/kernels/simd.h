@@ -94,6 +94,10 @@ FM_INLINE V iota() {
 
 template <class V>
 FM_INLINE V max(V a, V b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // With a constant, GCC would compare and blend.
+  if constexpr (std::is_same_v<V, Floats>) return _mm256_max_ps(a, b);
+#endif
   return a > b ? a : b;
 }
 
@@ -171,6 +175,11 @@ FM_INLINE V spread(V value, Join join) {
 template <class V>
 FM_INLINE V spread_min(V value) {
   return spread(value, [](V a, V b) FM_LAMBDA { return min(a, b); });
+}
+
+template <class V>
+FM_INLINE V spread_max(V value) {
+  return spread(value, [](V a, V b) FM_LAMBDA { return max(a, b); });
 }
 
 template <class V>

@@ -124,19 +124,16 @@ class Prefetcher {
 template <class T>
 T* draw_tile(const Array& noise, uint64_t seed, uint64_t first, int count, T* buffer, T* spare,
              const Prefetcher& prefetcher) {
+  static_assert(kMostCountersPerDraw % kCountersPerDraw == 0);
   const uint64_t counter = int64_t(first) >> 2;
   const int phase = first % 4;
   const CounterMap* map = noise.access == Access::kDense ? nullptr : &noise.counter_maps[phase];
   const int values = map ? 4 * map->counters.size() : phase + count;
   T* out = map ? spare : buffer;
-  for (int i = 0; i < values; i += kValuesPerDraw) {
-    prefetcher.fetch(i);
-    const auto counters = [&](int k) FM_LAMBDA {
-      const int at = i / 4 + k;
-      return counter + (map ? load<Longs>(&map->counters[at]) : iota<Longs>() + at);
-    };
-    draw(seed, counters, out + i);
-  }
+  const auto counters = [&](int at) FM_LAMBDA {
+    return counter + (map ? load<Longs>(&map->counters[at]) : iota<Longs>() + at);
+  };
+  draw(seed, counters, values, out, [&](int at) FM_LAMBDA { prefetcher.fetch(at); });
   if (!map) return buffer + phase;
   const int* places = map->places.data();
 #pragma GCC unroll 4

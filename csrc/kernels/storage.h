@@ -96,6 +96,9 @@ FM_INLINE void write_vector_pair(Stored* to, V first, V second) {
 // `value` as it would read back after being stored as `dtype`.
 template <class V>
 FM_INLINE V round_to(Dtype dtype, V value) {
+  if constexpr (std::is_same_v<V, Floats>) {
+    if (dtype == Dtype::kBfloat16) return (V)(rounded_to_bfloat16(value) & 0xFFFF0000);
+  }
   return with_type(dtype, nullptr, [&](auto* type) FM_LAMBDA {
     std::remove_pointer_t<decltype(type)> stored[kLanesOf<V>];
     write_vector(stored, value);

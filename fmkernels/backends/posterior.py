@@ -19,7 +19,7 @@ MOST_KERNEL_DIMS = 8
 _QUERIES_PER_BLOCK, _WEIGHTS_PER_BLOCK = 512, 2**19
 _TAG_TURNS = (math.sqrt(2), math.sqrt(3))
 # The share of the weight that the rounding of attention's logits may move.
-_MOST_MOVED_WEIGHT = 1e-4
+_MOST_MOVED_WEIGHT = 1e-3
 
 
 def by_kernel(points: Tensor, queries: Tensor, backend: str) -> Tensor:

@@ -40,7 +40,8 @@ def check_call(call: Call, operands: Sequence[Tensor], out: Sequence[Tensor] | N
         _require(0 <= code < DTYPES.index(torch.bool), f"{code} is no floating dtype's code")
     if out is None:
         return
-    _require(len(out) == len(outputs), "out needs one tensor per output")
+    # A second output could read an operand that the first has overwritten.
+    _require(len(out) == len(outputs) == 1, "out needs one tensor, for one output")
     for tensor, (_, code, summed) in zip(out, outputs):
         _require(
             not summed

@@ -109,8 +109,9 @@ def plain_flux(model: Model, x1: Tensor, x0: Tensor, t: Tensor) -> Tensor:
 
 def fused_flux(model: Model, x1: Tensor) -> Fused:
     batch = fm.sample_path(x1, t=fm.Mode(), path=fm.Linear().reversed())
-    packed = batch.rearranged(pack)
-    return packed.loss(model(packed.x_t, batch.t), weight=fm.CosMapWeighting()), batch
+    tokens = batch.rearranged(patches)
+    pred = model(tokens.x_t.flatten(3).flatten(1, 2), batch.t)
+    return tokens.loss(pred.view_as(tokens.x_t), weight=fm.CosMapWeighting()), batch
 
 
 def plain_torchtitan(model: Model, x1: Tensor, x0: Tensor, t: Tensor, count: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from fmkernels.ops import opaque_op
 _ROUNDING_TOLERANCE = 1e-6 - SOLVER_TOLERANCE
 # Below this, a float64 product costs little, and totals are often too small for a float32 one.
 _FEWEST_DIMS_IN_FLOAT32 = 17
+_MOST_DIMS_ALWAYS_CENTRED = 256
 
 # Columns, and whether each problem's can be trusted.
 Attempt: TypeAlias = tuple[NDArray[np.int64], NDArray[np.bool_]]
@@ -135,15 +136,14 @@ def _pair(x0: Tensor, x1: Tensor) -> NDArray[np.int64]:
 
 
 def _by_product(x0: Tensor, x1: Tensor) -> Attempt:
-    (x0, norm0), (x1, norm1) = _centred("x0", x0), _centred("x1", x1)
-    # Half the total squared distance, were the two batches equally wide, is this plus the total.
-    info, offsets = torch.finfo(x1.dtype), norm0 * norm1
-    # Outside this range, squares and products may have overflowed or lost digits.
-    in_range = (np.minimum(norm0, norm1) > info.tiny**0.25) & (
-        np.maximum(norm0, norm1) < info.max**0.25
-    )
+    x0, x1 = _centred(x0), _centred(x1)
+    norms, info = torch.stack([_norms(x0), _norms(x1)]).numpy(force=True), torch.finfo(x1.dtype)
+    # Outside this range, squares and products may have overflowed or lost digits. NaN is outside.
+    in_range = ((norms > info.tiny**0.25) & (norms < info.max**0.25)).all(0)
     if not in_range.any():
         return np.zeros(x1.shape[:2], dtype=np.int64), in_range
+    # Half the total squared distance, were the two batches equally wide, is this plus the total.
+    offsets = norms.prod(0, dtype=np.float64, where=in_range)
     costs = x1.new_empty(*x1.shape[:2], x1.shape[1]).baddbmm_(x1, x0.mT, beta=0, alpha=-1)
     columns, totals = solve(costs, offsets)
     # Roundings add up at random, in units of the norms and of the products' partial sums.
@@ -151,18 +151,20 @@ def _by_product(x0: Tensor, x1: Tensor) -> Attempt:
     return columns, in_range & (error <= _ROUNDING_TOLERANCE * (offsets + totals))
 
 
-def _centred(name: str, x: Tensor) -> tuple[Tensor, NDArray[np.float64]]:
-    """Points near enough to centred, and the root of each problem's sum of squares."""
-    total = x.sum(1, keepdim=True)
-    norm, total_norm = _norms(x), _norms(total)
-    if not np.isfinite(norm).all():
-        check_finite(name, x)
-    if (total_norm > math.sqrt(0.1 * x.shape[1]) * norm).any():
-        x = torch.sub(x, total, alpha=1 / x.shape[1])
-        norm = _norms(x)
-    return x, np.minimum(np.nan_to_num(norm), 1e150)
+def _centred(x: Tensor) -> Tensor:
+    """Large points are spared the copy where a sample of them shows that their mean is small."""
+    if x.shape[2] > _MOST_DIMS_ALWAYS_CENTRED:
+        sample = x[:, :: max(x.shape[1] // 32, 1)]
+        if (
+            _norms(sample.sum(1, keepdim=True))
+            <= math.sqrt(0.15 * sample.shape[1]) * _norms(sample)
+        ).all():
+            return x
+    return x - x.mean(1, keepdim=True)
 
 
-def _norms(x: Tensor) -> NDArray[np.float64]:
-    rows = torch.linalg.vector_norm(x, dim=2 if x.shape[2] > 64 else (1, 2), keepdim=True)
-    return np.hypot.reduce(rows.numpy(force=True).astype(np.float64), axis=1)[:, 0]
+def _norms(x: Tensor) -> Tensor:
+    """Of each problem. Rows come first where they are long, as torch shares those among threads."""
+    if x.shape[2] > _MOST_DIMS_ALWAYS_CENTRED:
+        x = torch.linalg.vector_norm(x, dim=2, keepdim=True)
+    return torch.linalg.vector_norm(x, dim=(1, 2))

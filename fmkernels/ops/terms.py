@@ -38,9 +38,10 @@ class Affine:
         self.offset = offset
 
     def tensor(self) -> Tensor:
+        factor = _widened(self.factor)
         if self.slope == -1:
-            return torch.rsub(self.factor, self.offset)
-        value = self.factor if self.slope == 1 else self.factor * self.slope
+            return torch.rsub(factor, self.offset)
+        value = factor if self.slope == 1 else factor * self.slope
         return value if self.offset == 0 else value + self.offset
 
     def __add__(self, other: Coefficient) -> Coefficient:
@@ -78,7 +79,13 @@ class Affine:
         return Affine(self.factor, -self.slope, other - self.offset)
 
 
+def _widened(factor: Tensor) -> Tensor:
+    """Kernels read half precision in place, but no coefficient is computed in it."""
+    return factor if factor.dtype.itemsize >= 4 else factor.float()
+
+
 def _align(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    a, b = _widened(a), _widened(b)
     if a.ndim == b.ndim or a.ndim == 0 or b.ndim == 0:
         return a, b
     rank = max(a.ndim, b.ndim)
