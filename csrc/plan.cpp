@@ -13,8 +13,8 @@ constexpr int kWidestBlock = 64;
 // Below this length, a vector copy per run loses to a plain gather.
 constexpr int kShortestRun = 16;
 
-// Two thirds of a usual last-level cache. What a virtual machine reports is the host's whole.
-constexpr int64_t kCachedBytes = 21 << 20;
+// About a usual last-level cache. What a virtual machine reports is the host's whole.
+constexpr int64_t kCachedBytes = 30 << 20;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

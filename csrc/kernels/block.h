@@ -71,11 +71,23 @@ struct Cursor {
                      read_block(term->source));
         continue;
       }
-      const Block<T> coefficient = map<T>(
-          [&](auto f) FM_LAMBDA { return offset + term->slope * f; }, read_block(term->factor));
-      const Block<T> source = term->source.data ? read_block(term->source) : filled(term->gain);
-      sum = map<T>([](auto s, auto c, auto x) FM_LAMBDA { return s + c * x; }, sum, coefficient,
-                   source);
+      const T slope = term->slope;
+      const auto add = [&](auto s, auto f, auto x)
+                           FM_LAMBDA { return s + (offset + slope * f) * x; };
+      if (Whole && term->factor.dtype == kDtypeOf<T> && term->source.data) {
+        // The usual case goes vector by vector, since three blocks do not fit in the registers.
+        const T* factor = reinterpret_cast<const T*>(term->factor.data) + first;
+        with_stream<T>(term->source, [&](auto* data) FM_LAMBDA {
+#pragma GCC unroll 8
+          for (int k = 0, at = 0; k < kBlockVectors; ++k, at += kLanes<T>) {
+            sum.vectors[k] =
+                add(sum.vectors[k], load<Vec<T>>(factor + at), read_vector<T>(data + first + at));
+          }
+        });
+      } else {
+        const Block<T> source = term->source.data ? read_block(term->source) : filled(term->gain);
+        sum = map<T>(add, sum, read_block(term->factor), source);
+      }
     }
     return sum;
   }

@@ -17,12 +17,16 @@ constexpr int kBufferSize = kMaxTile + 144;
 constexpr int kSpareBuffers = 4;
 
 template <class T, class Formula>
-__attribute__((noinline)) void apply_formula(const Plan& plan, const Tile<T>& tile, int count) {
+__attribute__((noinline)) void apply_formula(const Plan& plan, const Tile<T>& tile, int count,
+                                             bool may_repeat) {
   const typename Formula::template Notes<T> notes(tile);
   const int* results = plan.results.data();
   const int outputs = plan.results.size();
   int first = 0;
-  for (; first + kBlockSize<T> <= count; first += kBlockSize<T>) {
+  // A last whole block that overlaps its neighbour is cheaper than a partial one.
+  const int last = count - kBlockSize<T>, end = may_repeat && last > 0 ? count : last + 1;
+  for (; first < end; first += kBlockSize<T>) {
+    first = std::min(first, last);
     Formula::apply(Cursor<T, true>{plan, tile, results, outputs, first, kBlockSize<T>}, notes);
   }
   if (first < count)
@@ -56,7 +60,7 @@ class Worker {
     open_streams();
     bind_terms();
     with_formula(plan_.formula, [&](auto formula) FM_LAMBDA {
-      apply_formula<T, decltype(formula)>(plan_, tile_, count_);
+      apply_formula<T, decltype(formula)>(plan_, tile_, count_, arguments_.fresh);
     });
     flush_outputs(tile);
   }
@@ -93,7 +97,8 @@ class Worker {
       Stream& stream = output ? tile_.outputs[k - plan_.operand_count] : streams_[k];
       if (array.access == Access::kUnused || array.dtype == Dtype::kNoise) continue;
       if (direct(array)) {
-        const bool aligned = reinterpret_cast<uintptr_t>(address(k)) % kVectorBytes == 0;
+        const bool aligned = reinterpret_cast<uintptr_t>(address(k)) % kVectorBytes == 0 &&
+                             count_ % kLanes<uint16_t> == 0;
         stream = {address(k), array.dtype, aligned && bypassing_[k]};
         if (!stream.bypasses_cache) prefetcher.add(stream);
       } else if (array.access == Access::kUniform) {

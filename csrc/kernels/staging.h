@@ -10,6 +10,8 @@
 namespace fm {
 namespace {
 
+constexpr int kPrefetchBytes = 2048;
+
 // Vectors where they fit, the last one overlapping its neighbour, so that none passes `count`.
 template <int Lanes, class Vector, class Element>
 FM_INLINE void cover(int count, Vector vector, Element element) {
@@ -46,7 +48,12 @@ void gather(const Array& array, char* data, int count, T* buffer) {
 #pragma GCC unroll 4
       for (int i = 0; i < count; ++i) buffer[i] = read(from + starts[i]);
     } else if (array.access != Access::kRepeats) {
+      // The processor's own prefetcher loses its way in short runs.
+      const size_t later = kPrefetchBytes / (array.run * sizeof *from);
+      const int64_t ahead = later < array.starts.size() ? array.starts[later] : 0;
       for_each_run(array, count, [&](int64_t start, int at, int run) FM_LAMBDA {
+        for (int i = 0; ahead && i < run; i += 64 / sizeof *from)
+          __builtin_prefetch(from + start + ahead + i);
         cover<kLanes<T>>(
             run, [&](int i) FM_LAMBDA { store(buffer + at + i, read_vector<T>(from + start + i)); },
             [&](int i) FM_LAMBDA { buffer[at + i] = read(from + start + i); });

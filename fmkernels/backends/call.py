@@ -33,6 +33,9 @@ LOSSES = ("squared", "absolute", "huber")
 RESIDUAL, WEIGHT, MASK, CONSTANT, DERIVATIVE, UPSTREAM = range(6)
 VALUE, GRADIENT = range(2)
 
+# Each result of "moments" is the product of two of 1 and its forms p and q.
+MOMENT_FACTORS = ((0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2), (0, 2))
+
 # "combine" has a result for each form. reference.py defines those of the other formulas.
 RESULT_COUNTS = dict.fromkeys(LOSSES, 2) | {"moments": 7, "scaled_error": 2, "carry": 1}
 
@@ -60,6 +63,7 @@ class Call:
     prepared: Prepared | None = None  # how to run a pinned call
     may_hold_gradient: bool = False  # a loss may keep its gradient from the forward pass
     with_gradient: tuple[float, Call] | None = None  # the pass that does, by upstream gradient
+    backward_passes: dict[Any, Any] | None = None  # see ops/gradient_memo.py
 
     def op_arguments(self) -> tuple[Any, ...]:
         return (

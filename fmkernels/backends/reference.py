@@ -15,6 +15,7 @@ from fmkernels.backends.call import (
     DERIVATIVE,
     DTYPES,
     MASK,
+    MOMENT_FACTORS,
     RESIDUAL,
     UPSTREAM,
     VALUE,
@@ -126,7 +127,7 @@ def _moments(forms: _Forms, result: int) -> Tensor:
         return forms.get(1)
     mask, selected = forms.mask()
     p, q = forms.get(0, selected), forms.get(1, selected)
-    first, second = ((1, 1), (1, p), (1, q), (p, p), (p, q), (q, q))[result]
+    first, second = ((forms.one, p, q)[factor] for factor in MOMENT_FACTORS[result])
     return first * second * mask
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from fmkernels.backends import launch, reference
 from fmkernels.backends.call import FORMULAS, Call
 from fmkernels.ops import early_gradient, sharded
+from fmkernels.ops.gradient_memo import remembered
 from fmkernels.ops.gradients import Backward, Run, operands_to_save
 from fmkernels.ops.library import call_op, library
-from fmkernels.ops.routing import is_plain, is_transformed, needs_gradient
+from fmkernels.ops.routing import is_eager, is_plain, is_transformed, needs_gradient
 
 
 def run(call: Call, operands: list[Tensor]) -> Sequence[Tensor]:
@@ -35,11 +36,10 @@ def run(call: Call, operands: list[Tensor]) -> Sequence[Tensor]:
 class FusedPass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, execute: Run, *operands: Tensor) -> tuple[Tensor, ...]:
-        needs = ctx.needs_input_grad[2:]
-        saved = operands_to_save(call, needs)
-        ctx.save_for_backward(*[x if index in saved else None for index, x in enumerate(operands)])
+        wanted = _wanted(operands, ctx.needs_input_grad[2:])
+        ctx.save_for_backward(*operands_to_save(call, operands, wanted))
         ctx.set_materialize_grads(False)
-        ctx.call, ctx.shape, ctx.wanted = call, operands[0].shape, _wanted(operands, needs)
+        ctx.call, ctx.shape, ctx.wanted = call, operands[0].shape, wanted
         return tuple(execute(call, list(operands)))
 
     @staticmethod
@@ -92,11 +92,18 @@ def _gradients(
 ) -> list[Tensor | None]:
     upstream = [None if grad is None or grad._is_zerotensor() else grad for grad in upstream]
     given = [grad for grad in upstream if grad is not None]
-    execute = reference.evaluate if any(map(_is_batched, given)) else run
-    gradients = (
-        Backward(call, operands, wanted, shape, execute).gradients(upstream) if given else {}
-    )
-    return [gradients.get(index) for index in range(len(operands))]
+    if not given:
+        return [None] * len(operands)
+
+    def derive(execute: Run) -> list[Tensor | None]:
+        gradients = Backward(call, operands, wanted, shape, execute).gradients(upstream)
+        return [gradients.get(index) for index in range(len(operands))]
+
+    if any(map(_is_batched, given)):
+        return derive(reference.evaluate)
+    if call.pinned and not torch.is_grad_enabled() and is_eager():
+        return remembered(call, tuple(wanted), [*operands, *upstream], derive) or derive(run)
+    return derive(run)
 
 
 def _below_autograd(call: Call, operands: list[Tensor]) -> list[Tensor]:

@@ -4,7 +4,7 @@ A form's derivative with respect to any operand is again a form, so `combine` is
 differentiation, and each first derivative of a loss is one more pass of the same loss formula.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from fmkernels.backends.call import (
     LOSSES,
     MASK,
     MAX_FORMS,
+    MOMENT_FACTORS,
     RESIDUAL,
     VALUE,
     WEIGHT,
@@ -31,13 +32,20 @@ from fmkernels.ops.terms import Affine, Coefficient, Draw, Form, Source, lower, 
 Run = Callable[[Call, list[Tensor]], Sequence[Tensor]]
 
 
-def operands_to_save(call: Call, needs: Sequence[bool]) -> set[int]:
+def operands_to_save(
+    call: Call, operands: Sequence[Tensor], wanted: Container[int]
+) -> Sequence[Tensor | None]:
     """The operands that the gradients read. A sum with constant coefficients reads none."""
     if call.formula != "combine":
-        return set(range(len(needs)))
-    pairs = list(zip(call.terms[1::3], call.terms[2::3]))
-    pairs += [(source, factor) for factor, source in pairs]
-    return {other for index, other in pairs if index != ABSENT and needs[index]}
+        return operands
+    saved: list[Tensor | None] = [None] * len(operands)
+    for factor, source in zip(call.terms[1::3], call.terms[2::3]):
+        if factor != ABSENT and source != ABSENT:
+            if source in wanted:
+                saved[factor] = operands[factor]
+            if factor in wanted:
+                saved[source] = operands[source]
+    return saved
 
 
 @dataclass
@@ -57,6 +65,8 @@ class Backward:
         if self._is_fused_loss():
             assert upstream[0] is not None
             return self._of_loss(upstream[0])
+        if self._are_fused_moments():
+            return self._of_moments(upstream)
         return self._by_autograd(upstream)
 
     def _of_combine(self, upstream: Sequence[Tensor | None]) -> dict[int, Tensor]:
@@ -120,6 +130,36 @@ class Backward:
                 forms[DERIVATIVE if form == RESIDUAL else WEIGHT] = derivative
                 part = self._reduce(self.call.formula, self.operands[0], forms, result, index)
                 gradients[index] = gradients[index] + part if index in gradients else part
+        return gradients
+
+    def _are_fused_moments(self) -> bool:
+        """Without a mask, their gradients with respect to whole sources are forms again."""
+        call = self.call
+        return (
+            call.formula == "moments"
+            and set(call.terms[::3]) == {0, 1}
+            and call.divisor == 1
+            and all(
+                shape == self.shape and index not in call.terms[1::3]
+                for index, (shape, _) in self.wanted.items()
+            )
+        )
+
+    def _of_moments(self, upstream: Sequence[Tensor | None]) -> dict[int, Tensor]:
+        factors: list[Form] = [[(1.0, None)], self._form(0), self._form(1)]
+        gradients: dict[int, Tensor] = {}
+        for index, (_, dtype) in self.wanted.items():
+            total: dict[int, tuple[Coefficient, Source | None]] = {}
+            for result, grad in zip(self.call.outputs[::3], upstream):
+                a, b = MOMENT_FACTORS[result]
+                for own, other in () if grad is None else ((a, b), (b, a)):
+                    for slope in self._derivative(own - 1, index):
+                        for coefficient, source in factors[other]:
+                            term = Affine(grad) * (slope * coefficient)
+                            total[id(source)] = term + total.get(id(source), (0.0,))[0], source
+            if total:
+                forms, outputs = [list(total.values())], stored(0, dtype)
+                (gradients[index],) = self._evaluate("combine", self.operands[0], forms, outputs)
         return gradients
 
     def _by_autograd(self, upstream: Sequence[Tensor | None]) -> dict[int, Tensor]:

@@ -1,5 +1,6 @@
 """Classifier-free guidance and its variants, as coefficients on the two predictions."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -116,11 +117,16 @@ class CFG(Guidance):
         guided = cf.plus(cf.plus((), self.scale, cond), 1.0 - self.scale, uncond)
         if not self.rescale:
             return guided
-        count, p, q, pp, qq = self._moments(like, cond, guided, (_COUNT, _P, _Q, _PP, _QQ))
-        cond_spread, spread = pp - _ratio(p * p, count), qq - _ratio(q * q, count)
+        if self.mask is None:
+            p, q, pp, qq = self._moments(like, cond, guided, (_P, _Q, _PP, _QQ))
+            count: Any = max(math.prod(like.shape[1:]), 1)
+        else:
+            count, p, q, pp, qq = self._moments(like, cond, guided, (_COUNT, _P, _Q, _PP, _QQ))
+            count = count.where(count != 0, 1)
+        cond_spread, spread = pp.addcmul(p, p / count, value=-1), qq.addcmul(q, q / count, value=-1)
         # A sample that is constant, up to rounding, has no spread to match.
-        flat = spread <= 8 * torch.finfo(qq.dtype).eps * qq
-        ratio = (cond_spread.where(~flat, 1) / spread.where(~flat, 1)).clamp_min(1e-30).sqrt()
+        varies = spread > 8 * torch.finfo(qq.dtype).eps * qq
+        ratio = (cond_spread / spread.where(varies, 1)).where(varies, 1).clamp_min(1e-30).sqrt()
         return cf.plus((), Affine(ratio, self.rescale, 1.0 - self.rescale), guided)
 
 
