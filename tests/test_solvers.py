@@ -9,7 +9,8 @@ import fmkernels as fm
 from fmkernels.bench.timing import memory_use
 from tests.helpers import KINDS, PATHS, Mixture, assert_near, assert_rounded_once
 
-ORDERS = {"euler": 1, "midpoint": 2, "heun": 2, "rk4": 4, "dpmpp_2m": 2, "unipc": 3}
+ORDERS = {"euler": 1, "midpoint": 2, "heun": 2, "heun3": 3, "rk4": 4, "rk38": 4}
+ORDERS |= {"dpmpp_2m": 2, "unipc": 3}
 METHODS = [*ORDERS, "dopri5"]
 ONE_MEAN = ((1.0, -0.5),)
 
