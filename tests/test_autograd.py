@@ -107,6 +107,35 @@ def test_retained_graph_and_changing_upstream(shape):
             gradient.zero_()
 
 
+def test_a_repeated_backward_pass_follows_new_values_layouts_and_needs(backend):
+    upstreams = [
+        lambda: torch.randn(2, 4, 6).unbind(),
+        lambda: torch.randn(2, 6, 4).mT.unbind(),
+        lambda: [torch.randn(4, 6)] * 2,
+        lambda: [torch.randn(()).expand(4, 6), None],
+        lambda: [None, torch.randn(4, 6)],
+    ]
+    for needs in [(0,), (1,), (0, 1), (0, 1, 2)]:
+        for make_upstream in upstreams * 2:
+            x0, x1, t = inputs = torch.randn(4, 6), torch.randn(4, 6), torch.rand(4)
+            wanted = [inputs[index].requires_grad_() for index in needs]
+            upstream = make_upstream()
+            used = [index for index, grad in enumerate(upstream) if grad is not None]
+            gradients = [
+                torch.autograd.grad(
+                    [outputs[index] for index in used],
+                    wanted,
+                    [upstream[index] for index in used],
+                    materialize_grads=True,
+                )
+                for outputs in (
+                    fm.interpolate_with_target(x0, x1, t),
+                    (x0.lerp(x1, t[:, None]), x1 - x0),
+                )
+            ]
+            torch.testing.assert_close(*gradients)
+
+
 def test_editing_a_saved_input_is_an_error(backend):
     pred, target = torch.randn(4, requires_grad=True), torch.randn(4)
     loss = fm.regression_loss(pred, target)

@@ -35,7 +35,7 @@ def check_random_case(seed, most):
     check_interpolation(rng.choice([x0, fm.noise_like(x1)]), x1, t)
 
 
-@pytest.mark.parametrize(("source", "data"), itertools.product(DTYPES, DTYPES))
+@pytest.mark.parametrize(("source", "data"), list(itertools.product(DTYPES, DTYPES)))
 def test_every_mix_of_dtypes_rounds_once(backend, source, data):
     x0, x1 = torch.randn(3, 5, 37).to(source), torch.randn(3, 5, 37).to(data)
     check_interpolation(x0, x1, torch.rand(3))

@@ -16,12 +16,22 @@ struct Block {
   Vec<T> vectors[kBlockVectors];
 };
 
+// Unrolled before the compiler decides what stays in memory, as a loop would not be.
+template <class Action, int... K>
+FM_INLINE void each_vector(Action action, std::integer_sequence<int, K...>) {
+  (action(K), ...);
+}
+
+template <class Action>
+FM_INLINE void each_vector(Action action) {
+  each_vector(action, std::make_integer_sequence<int, kBlockVectors>());
+}
+
 // The block whose k-th vector is `function` of the k-th vectors of `blocks`.
 template <class T, class Function, class... Blocks>
 FM_INLINE Block<T> map(Function function, const Blocks&... blocks) {
   Block<T> result;
-#pragma GCC unroll 8
-  for (int k = 0; k < kBlockVectors; ++k) result.vectors[k] = function(blocks.vectors[k]...);
+  each_vector([&](int k) FM_LAMBDA { result.vectors[k] = function(blocks.vectors[k]...); });
   return result;
 }
 
@@ -41,7 +51,7 @@ struct TileTerm {
 template <class T>
 struct TileForm {
   T constant;
-  const TileTerm<T>*begin, *end;
+  TileTerm<T>*begin, *plain, *end;  // terms from `plain` on have no factor
 };
 
 template <class T>
@@ -52,6 +62,7 @@ struct Tile {
 };
 
 // What a formula sees: the forms at one block of a tile, and a place for its results.
+// Each branch on a dtype goes vector by vector, since two blocks would fill the registers.
 template <class T, bool Whole>
 struct Cursor {
   const Plan& plan;
@@ -59,63 +70,95 @@ struct Cursor {
   const int* results;  // and their number, copied from `plan` so that they stay in registers
   int outputs;
   int first;
-  int count;  // below kBlockSize unless Whole
+  int count;     // below kBlockSize unless Whole
+  int repeated;  // leading elements that the previous block also had
 
   FM_INLINE Block<T> form(int index) const {
     const TileForm<T>& form = tile.forms[index];
     Block<T> sum = filled(form.constant);
-    for (const TileTerm<T>* term = form.begin; term != form.end; ++term) {
-      const T offset = term->offset;
-      if (__builtin_expect(!term->factor.data, true)) {
-        sum = map<T>([&](auto s, auto x) FM_LAMBDA { return s + offset * x; }, sum,
-                     read_block(term->source));
-        continue;
-      }
-      const T slope = term->slope;
-      const auto add = [&](auto s, auto f, auto x)
-                           FM_LAMBDA { return s + (offset + slope * f) * x; };
-      if (Whole && term->factor.dtype == kDtypeOf<T> && term->source.data) {
-        // The usual case goes vector by vector, since three blocks do not fit in the registers.
-        const T* factor = reinterpret_cast<const T*>(term->factor.data) + first;
-        with_stream<T>(term->source, [&](auto* data) FM_LAMBDA {
-#pragma GCC unroll 8
-          for (int k = 0, at = 0; k < kBlockVectors; ++k, at += kLanes<T>) {
-            sum.vectors[k] =
-                add(sum.vectors[k], load<Vec<T>>(factor + at), read_vector<T>(data + first + at));
-          }
-        });
+    const TileTerm<T>* term = form.begin;
+    for (; __builtin_expect(term != form.plain, false); ++term) {
+      const T offset = term->offset, slope = term->slope;
+      T widened[kBlockSize<T>];
+      const T* factors = widened;
+      if (Whole && term->factor.dtype == kDtypeOf<T>) {
+        factors = opaque(reinterpret_cast<const T*>(term->factor.data) + first);
       } else {
-        const Block<T> source = term->source.data ? read_block(term->source) : filled(term->gain);
-        sum = map<T>(add, sum, read_block(term->factor), source);
+        read(term->factor, [&](int k, Vec<T> x) FM_LAMBDA { store(widened + k * kLanes<T>, x); });
       }
+      const auto add = [&](int k, auto x) FM_LAMBDA {
+        sum.vectors[k] += (offset + slope * load<Vec<T>>(factors + k * kLanes<T>)) * x;
+      };
+      if (term->source.data) {
+        read(term->source, add);
+      } else {
+        each_vector([&](int k) FM_LAMBDA { add(k, term->gain); });
+      }
+    }
+    for (; __builtin_expect(term != form.end, true); ++term) {
+      const T offset = term->offset;
+      read(term->source, [&](int k, Vec<T> x) FM_LAMBDA { sum.vectors[k] += offset * x; });
     }
     return sum;
   }
 
-  FM_INLINE void emit(int output, const Block<T>& block) const {
-    with_stream<T>(tile.outputs[output], [&](auto* data) FM_LAMBDA {
+  // Gives `map(function, block, others...)` to an output.
+  template <class Function, class... Blocks>
+  FM_INLINE void emit(int output, Function function, const Block<T>& block,
+                      const Blocks&... others) const {
+    const auto vector = [&](int k) FM_LAMBDA {
+      return function(opaque(block.vectors[k]), others.vectors[k]...);
+    };
+    const Stream& stream = tile.outputs[output];
+    if (stream.writing == Writing::kFolded) return fold(reinterpret_cast<T*>(stream.data), vector);
+    with_stream<T>(stream, [&](auto* data) FM_LAMBDA {
       std::remove_pointer_t<decltype(data)> padded[kBlockSize<T>];
-      auto* to = Whole ? data + first : padded;
-      if (Whole && tile.outputs[output].bypasses_cache) return write_vectors<true>(to, block);
-      write_vectors<false>(to, block);
+      auto* to = Whole ? opaque(data + first) : padded;
+      if (Whole && stream.writing == Writing::kPastCache) return write_vectors<true>(to, vector);
+      write_vectors<false>(to, vector);
       if (!Whole) std::memcpy(data + first, padded, count * sizeof *data);
     });
   }
 
- private:
-  template <bool BypassCache, class Stored>
-  static FM_INLINE void write_vectors(Stored* to, const Block<T>& block) {
-#pragma GCC unroll 8
-    for (int k = 0; k < kBlockVectors; k += 2) {
-      write_vector_pair<BypassCache>(to + k * kLanes<T>, block.vectors[k], block.vectors[k + 1]);
-    }
+  FM_INLINE void emit(int output, const Block<T>& block) const {
+    emit(output, [](Vec<T> value) FM_LAMBDA { return value; }, block);
   }
 
-  FM_INLINE Block<T> read_block(Stream stream) const {
-    if constexpr (!Whole) return read_partial_block(stream);
-    Block<T> block;
-    with_stream<T>(stream, [&](auto* data) FM_LAMBDA { block = read_vectors(data + first); });
-    return block;
+ private:
+  template <bool BypassCache, class Stored, class Vector>
+  static FM_INLINE void write_vectors(Stored* to, Vector vector) {
+    each_vector([&](int k) FM_LAMBDA {
+      if (k % 2) write_vector_pair<BypassCache>(to + (k - 1) * kLanes<T>, vector(k - 1), vector(k));
+    });
+  }
+
+  // Adds the block's new elements into one vector, and stores that in the block's own place.
+  template <class Vector>
+  FM_INLINE void fold(T* folds, Vector vector) const {
+    Vec<T> sums[2] = {};
+    if (Whole && __builtin_expect(!repeated, true)) {
+      each_vector([&](int k) FM_LAMBDA { sums[k % 2] += vector(k); });
+    } else {
+      each_vector([&](int k) FM_LAMBDA {
+        const Vec<T> place = iota<Vec<T>>() + T(k * kLanes<T>);
+        sums[k % 2] += (place >= T(repeated)) & (place < T(count)) ? vector(k) : Vec<T>{};
+      });
+    }
+    store(folds + unsigned(first + repeated) / kBlockVectors, sums[0] + sums[1]);
+  }
+
+  // Calls `action(k, vector)` for each vector of the block.
+  template <class Action>
+  FM_INLINE void read(const Stream& stream, Action action) const {
+    if constexpr (Whole) {
+      with_stream<T>(stream, [&](auto* data) FM_LAMBDA {
+        const auto* from = opaque(data + first);
+        each_vector([&](int k) FM_LAMBDA { action(k, read_vector<T>(from + k * kLanes<T>)); });
+      });
+    } else {
+      const Block<T> block = read_partial_block(stream);
+      each_vector([&](int k) FM_LAMBDA { action(k, block.vectors[k]); });
+    }
   }
 
   __attribute__((noinline)) Block<T> read_partial_block(Stream stream) const {
@@ -123,16 +166,9 @@ struct Cursor {
     with_stream<T>(stream, [&](auto* data) FM_LAMBDA {
       std::remove_pointer_t<decltype(data)> padded[kBlockSize<T>] = {};
       std::memcpy(padded, data + first, count * sizeof *data);
-      block = read_vectors(padded);
+      each_vector([&](int k)
+                      FM_LAMBDA { block.vectors[k] = read_vector<T>(padded + k * kLanes<T>); });
     });
-    return block;
-  }
-
-  template <class Stored>
-  static FM_INLINE Block<T> read_vectors(const Stored* from) {
-    Block<T> block;
-#pragma GCC unroll 8
-    for (int k = 0; k < kBlockVectors; ++k) block.vectors[k] = read_vector<T>(from + k * kLanes<T>);
     return block;
   }
 };

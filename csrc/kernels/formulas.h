@@ -16,11 +16,12 @@ struct WithoutNotes {
 struct Combine : WithoutNotes {
   template <class Cursor, class T>
   static FM_INLINE void apply(const Cursor& at, const Notes<T>&) {
-    Block<T> form = at.form(at.results[0]);
-    at.emit(0, form);
-    for (int k = 1; k < at.outputs; ++k) {
-      if (at.results[k] != at.results[k - 1]) form = at.form(at.results[k]);
-      at.emit(k, form);
+    for (int k = 0; k < at.outputs;) {
+      const int result = at.results[k];
+      const Block<T> form = at.form(result);
+      do {
+        at.emit(k, form);
+      } while (++k < at.outputs && at.results[k] == result);
     }
   }
 };
@@ -87,23 +88,28 @@ struct Loss {
   static FM_INLINE void apply(const Cursor& at, const Notes<T>& notes) {
     using V = Vec<T>;
     const Block<T> residual = at.form(kResidual);
-    const Block<T> constant = std::is_same_v<Penalty, Huber> ? at.form(kConstant) : Block<T>{};
-    const auto value = [](V r, V c) FM_LAMBDA { return Penalty::value(r, c); };
-    const auto slope = [](V r, V c) FM_LAMBDA { return Penalty::slope(r, c); };
-    const auto times = [](V a, V b) FM_LAMBDA { return a * b; };
+    const Block<T> constant = std::is_same_v<Penalty, Huber> ? at.form(kConstant) : filled<T>(0);
+    const auto value = [&](V r, V c)
+                           FM_LAMBDA { return Penalty::value(r, c) * notes.gains[kValue]; };
+    const auto slope = [&](V r, V c)
+                           FM_LAMBDA { return Penalty::slope(r, c) * notes.gains[kGradient]; };
     const auto select = [](V x, V m) FM_LAMBDA { return m == 0 ? V{} : x * m; };
     for (int k = 0; k < at.outputs; ++k) {
       const bool gradient = at.results[k] == kGradient;
-      Block<T> result =
-          gradient ? map<T>(slope, residual, constant) : map<T>(value, residual, constant);
-      result = map<T>(times, result, filled(notes.gains[gradient]));
-      if (notes.varying) {
-        if (notes.varying >> kWeight & 1) result = map<T>(times, result, at.form(kWeight));
-        if (notes.varying >> kUpstream & 1) result = map<T>(times, result, at.form(kUpstream));
-        if (gradient && notes.varying >> kDerivative & 1)
-          result = map<T>(times, result, at.form(kDerivative));
-        if (notes.varying >> kMask & 1) result = map<T>(select, result, at.form(kMask));
+      if (!notes.varying) {
+        gradient ? at.emit(k, slope, residual, constant) : at.emit(k, value, residual, constant);
+        continue;
       }
+      Block<T> result;
+      const auto assign = [&](auto function, const auto&... blocks) FM_LAMBDA {
+        each_vector([&](int i) FM_LAMBDA { result.vectors[i] = function(blocks.vectors[i]...); });
+      };
+      gradient ? assign(slope, residual, constant) : assign(value, residual, constant);
+      int factors = notes.varying & ~(1 << kMask | !gradient << kDerivative);
+      for (; factors; factors &= factors - 1) {
+        assign([](V a, V b) FM_LAMBDA { return a * b; }, result, at.form(__builtin_ctz(factors)));
+      }
+      if (notes.varying >> kMask & 1) assign(select, result, at.form(kMask));
       at.emit(k, result);
     }
   }
@@ -127,7 +133,7 @@ struct Moments : WithoutNotes {
         at.emit(k, factors[2]);
       } else {
         const auto [a, b] = kFactors[result];
-        at.emit(k, map<T>(product, factors[a], factors[b], mask));
+        at.emit(k, product, factors[a], factors[b], mask);
       }
     }
   }

@@ -26,11 +26,12 @@ __attribute__((noinline)) void apply_formula(const Plan& plan, const Tile<T>& ti
   // A last whole block that overlaps its neighbour is cheaper than a partial one.
   const int last = count - kBlockSize<T>, end = may_repeat && last > 0 ? count : last + 1;
   for (; first < end; first += kBlockSize<T>) {
-    first = std::min(first, last);
-    Formula::apply(Cursor<T, true>{plan, tile, results, outputs, first, kBlockSize<T>}, notes);
+    const int start = std::min(first, last);
+    Formula::apply(
+        Cursor<T, true>{plan, tile, results, outputs, start, kBlockSize<T>, first - start}, notes);
   }
   if (first < count)
-    Formula::apply(Cursor<T, false>{plan, tile, results, outputs, first, count - first}, notes);
+    Formula::apply(Cursor<T, false>{plan, tile, results, outputs, first, count - first, 0}, notes);
 }
 
 void write_sum(const Plan& plan, const Arguments& arguments, int index, int64_t group, double sum) {
@@ -99,8 +100,9 @@ class Worker {
       if (direct(array)) {
         const bool aligned = reinterpret_cast<uintptr_t>(address(k)) % kVectorBytes == 0 &&
                              count_ % kLanes<uint16_t> == 0;
-        stream = {address(k), array.dtype, aligned && bypassing_[k]};
-        if (!stream.bypasses_cache) prefetcher.add(stream);
+        const bool past_cache = aligned && bypassing_[k];
+        stream = {address(k), array.dtype, past_cache ? Writing::kPastCache : Writing::kPlain};
+        if (!past_cache) prefetcher.add(stream);
       } else if (array.access == Access::kUniform) {
         stream.data = nullptr;
         uniforms_[k] = with_type(array.dtype, address(k),
@@ -108,6 +110,9 @@ class Worker {
       } else {
         stream = staged(buffer(k));
         if (!output) gather(array, address(k), count_, buffer(k));
+        if (array.access == Access::kSummed && !plan_.tile_holds_groups) {
+          stream.writing = Writing::kFolded;
+        }
       }
     }
     for (int k = 0; plan_.draws_noise && k < plan_.operand_count; ++k) {
@@ -120,12 +125,12 @@ class Worker {
   }
 
   void bind_terms() {
-    for (TileForm<T>& form : tile_.forms) form = {1, nullptr, nullptr};
+    for (TileForm<T>& form : tile_.forms) form = {1, nullptr, nullptr, nullptr};
     TileTerm<T>* next = tile_.terms;
     const double* scalars = arguments_.scalars;
     for (const auto& [index, factor, source] : plan_.terms) {
       TileForm<T>& form = tile_.forms[index];
-      if (!form.begin) form = {0, next, next};
+      if (!form.begin) form = {0, next, next, next};
       TileTerm<T> term{{}, {}, T(scalars[0]), T(scalars[1]), 1};
       scalars += 2;
       if (factor >= 0) {
@@ -138,6 +143,7 @@ class Worker {
       }
       if (term.factor.data || term.source.data) {
         *next++ = term;
+        if (term.factor.data) std::rotate(form.plain++, next - 1, next);
         form.end = next;
       } else {
         form.constant += term.offset * term.gain;
@@ -157,7 +163,8 @@ class Worker {
           write_sum(plan_, arguments_, k, group++, sum(buffer(k) + i, size));
         }
       } else {
-        tile_sums_[(k - plan_.operand_count) * plan_.tiles + tile] = sum(buffer(k), count_);
+        const int folded = (count_ + kBlockSize<T> - 1) / kBlockSize<T> * kLanes<T>;
+        tile_sums_[(k - plan_.operand_count) * plan_.tiles + tile] = sum(buffer(k), folded);
       }
     }
   }

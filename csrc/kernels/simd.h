@@ -60,6 +60,22 @@ FM_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// The same value, from which the compiler can compute nothing ahead of this point. GCC would
+// otherwise do the work of every dtype's branch before the choice among them, and spill it.
+template <class V>
+FM_INLINE V opaque(V value) {
+  if constexpr (std::is_pointer_v<V>) {
+    asm("" : "+r"(value));
+  } else {
+#if defined(__x86_64__)
+    asm volatile("" : "+v"(value));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(value));
+#endif
+  }
+  return value;
+}
+
 // To an aligned address, without first reading its cache line. `finish_bypassing` must follow.
 template <class V>
 FM_INLINE void store_bypassing_cache(void* to, V value) {

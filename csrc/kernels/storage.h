@@ -106,11 +106,17 @@ FM_INLINE V round_to(Dtype dtype, V value) {
   });
 }
 
+enum class Writing {
+  kPlain,
+  kPastCache,
+  kFolded,  // each block is added up into one vector
+};
+
 // Consecutive elements, in an array itself or in a staging buffer.
 struct Stream {
   char* data;
   Dtype dtype;
-  bool bypasses_cache = false;
+  Writing writing = Writing::kPlain;
 };
 
 // Streams hold T, or beside float one of the narrower dtypes. Anything else is staged, which keeps
@@ -121,7 +127,7 @@ constexpr bool streams_directly(Dtype dtype) {
 }
 
 template <class T, class Action>
-FM_INLINE void with_stream(Stream stream, Action action) {
+FM_INLINE void with_stream(const Stream& stream, Action action) {
   if (std::is_same_v<T, double> || stream.dtype == Dtype::kFloat32) {
     action(reinterpret_cast<T*>(stream.data));
   } else if (__builtin_expect(stream.dtype == Dtype::kBfloat16, true)) {
