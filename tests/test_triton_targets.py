@@ -32,7 +32,8 @@ def test_kernels_compile_to_wide_accesses_without_spills(target):
         assert kernel["shared_bytes"] <= 32
     if target.startswith("sm"):
         # A thread's 16 elements take four Philox calls of 20 products, and not sixteen calls.
-        assert all(0 < kernel["high_products"] <= 80 for kernel in passes["drawn bfloat16"])
+        drawn = passes["drawn float32"] + passes["drawn bfloat16"]
+        assert all(0 < kernel["wide_products"] <= 80 for kernel in drawn)
 
     assert [len(reports[name]) for name in MAIN_CASES] == [4, 4, 4, 1, 1]
     known = {kernel["hash"] for kernel in reports["drawn float32"] + reports["step float32"]}

@@ -103,7 +103,7 @@ def nvidia_report(kernel):
         "narrow_accesses": sum(width < 16 for width in widths),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "high_products": ptx.count("mul.hi.u32"),
+        "wide_products": ptx.count("mul.wide.u32") + ptx.count("mul.lo.s64"),
     }
 
 

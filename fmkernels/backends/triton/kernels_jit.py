@@ -59,7 +59,8 @@ def fused_pass(
             value = tl.load(arrays[k] + start, row < rows, 0).to(DTYPE)[:, None]
         elif ACCESS[k] == "aligned noise":
             first = start.to(tl.int64) + first_column + first_indices[k]
-            counter = (first >> 2)[:, None] + (within >> 2)
+            # Triton knows that a quotient is constant over four elements, but not that a shift is.
+            counter = (first >> 2)[:, None] + within // 4
             value = normal(tl.load(arrays[k]), counter, within & 3, DTYPE)
         elif ACCESS[k] == "noise":
             index = (start[:, None] + column * step).to(tl.int64) + first_indices[k]

@@ -11,9 +11,7 @@ def normal(seed, counter, word, DTYPE: tl.constexpr):
     This reads as one Philox call per element. Where a thread holds the four elements of a counter,
     the compiler merges their identical calls and resolves the selects, with no shared memory.
     """
-    low, high = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
-    zero = tl.zeros_like(low)
-    word0, word1, word2, word3 = tl.philox(seed, low, high, zero, zero)
+    word0, word1, word2, word3 = _philox(seed, counter)
     radius_word = tl.where(word >= 2, word2, word0)
     angle_word = tl.where(word >= 2, word3, word1)
 
@@ -29,6 +27,21 @@ def normal(seed, counter, word, DTYPE: tl.constexpr):
     cos = _series(angle * angle, TERMS, 0)
     sin = _series(angle * angle, TERMS, 1) * angle
     return tl.where(flipped, -radius, radius) * tl.where((word & 1) == 0, cos, sin)
+
+
+@triton.jit
+def _philox(seed, counter):
+    """`tl.philox` with one wide product in place of each high and low pair."""
+    key0, key1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    word0, word1 = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
+    word2, word3 = tl.zeros_like(word0), tl.zeros_like(word0)
+    for _ in tl.static_range(10):
+        product0, product1 = word0.to(tl.uint64) * 0xD2511F53, word2.to(tl.uint64) * 0xCD9E8D57
+        word0, word1 = (product1 >> 32).to(tl.uint32) ^ word1 ^ key0, product1.to(tl.uint32)
+        word2, word3 = (product0 >> 32).to(tl.uint32) ^ word3 ^ key1, product0.to(tl.uint32)
+        key0 = tl.add(key0, 0x9E3779B9, sanitize_overflow=False)
+        key1 = tl.add(key1, 0xBB67AE85, sanitize_overflow=False)
+    return word0, word1, word2, word3
 
 
 @triton.jit
