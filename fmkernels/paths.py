@@ -187,7 +187,11 @@ class CustomPath(Path):
 
     def schedule(self, t: Coefficient) -> Schedule:
         assert isinstance(t, Affine)
-        time = t.tensor().contiguous()
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            # There, torch 2.11 gives zero tangents.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.schedule(t)
+        time = t.tensor().clone(memory_format=torch.contiguous_format)
         # Coefficients stay in t's precision, also where they come from a network under autocast.
         with torch.autocast(time.device.type, enabled=False):
             scales, rates = torch.func.jvp(self._scales, (time,), (torch.ones_like(time),))[:2]

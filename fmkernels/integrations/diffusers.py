@@ -138,7 +138,7 @@ def _lower_step(
     dtypes = [dtype] if dtype is exact_dtype else [dtype, exact_dtype]
     if exact is None or (exact.shape, exact.device) != (sample.shape, sample.device):
         form = cf.plus(rest, gain, [(1.0, sample)])
-        return ops.combination(sample, *[(form, dtype) for dtype in dtypes])
+        return ops.combination(sample, (form, dtype, *dtypes[1:]))
     # The lead's dtype is the one that the state was rounded to.
     lead = sample if sample.dtype is dtype else model_output
     forms: list[ops.Form] = [[(1.0, sample)], [(1.0, exact)], [(gain, None)], rest]

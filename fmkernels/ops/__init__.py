@@ -51,15 +51,15 @@ __all__ = [
 ]
 
 
-def combination(lead: Tensor, *outputs: tuple[Form, torch.dtype]) -> Lowered:
-    """A pass that stores each form in its dtype, with `lead`'s shape and memory format."""
-    forms: list[Form] = []
+def combination(
+    lead: Tensor, *outputs: tuple[Form, torch.dtype, *tuple[torch.dtype, ...]]
+) -> Lowered:
+    """A pass that stores each form in its dtypes, with `lead`'s shape and memory format."""
     codes: list[int] = []
-    for form, dtype in outputs:
-        if not forms or form is not forms[-1]:
-            forms.append(form)
-        codes += stored(len(forms) - 1, dtype)
-    return lower("combine", lead, forms, codes)
+    for number, output in enumerate(outputs):
+        for dtype in output[1:]:
+            codes += stored(number, dtype)
+    return lower("combine", lead, [output[0] for output in outputs], codes)
 
 
 def run_into(call: Call, operands: list[Tensor]) -> Tensor:

@@ -170,10 +170,8 @@ class Field:
 
         Unless `exact` is set, a half-precision state is only written in half precision.
         """
-        outputs = [(form, self.dtype)]
         exact = exact and self.dtype is not self.exact_dtype
-        if exact:
-            outputs.append((form, self.exact_dtype))
+        outputs = [(form, self.dtype, self.exact_dtype) if exact else (form, self.dtype)]
         if aside is not None:
             outputs.append((aside, self.exact_dtype))
         tensors = self.run(*ops.combination(lead, *outputs))
