@@ -15,13 +15,15 @@ from fmkernels.bench.workload import OURS_COMPILED, Case
 pytest.importorskip("diffusers")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("op", cases.WORKLOADS)
-def test_every_workload_is_right_and_its_contestants_run(op, monkeypatch):
+def test_every_workload_is_right_and_its_contestants_run(op, dtype, monkeypatch):
     monkeypatch.setattr(couplings, "DATA_POINTS", 100)
     recipe = RECIPES.get(op.removeprefix("recipe-"))
     case = Case(
         op,
         (6, 4, 8, 2)[: len(recipe.shape) if recipe else 3],
+        dtype,
         layout="contiguous" if recipe else "sliced",
     )
     workload = cases.WORKLOADS[op](case)

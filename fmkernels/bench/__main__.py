@@ -65,12 +65,12 @@ def make_parser() -> argparse.ArgumentParser:
 
 def chosen_cases(options: argparse.Namespace) -> list[Case]:
     if options.sweep:
-        chosen = cases.sweep(options.sweep, options.seed, options.most_elements)
+        chosen = cases.sweep(options.sweep, options.seed, options.most_elements, options.ops or ())
     elif options.shapes:
         chosen = cases.grid(options.ops or cases.CORE_OPS, options.shapes)
     else:
         chosen = [case for name in options.preset or ["image"] for case in cases.PRESETS[name]]
-    if options.ops:
+    if options.ops and not options.sweep:
         # Ops that the preset has select from it; any other op runs on the preset's shapes.
         others = [op for op in options.ops if all(case.op != op for case in chosen)]
         shapes = list(dict.fromkeys(case.shape for case in chosen))
@@ -108,6 +108,8 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     if options.plot and not installed("matplotlib"):
         parser.error("--plot needs matplotlib")
+    if options.plot and (options.compare or options.plot.suffix not in (".png", ".svg", ".pdf")):
+        parser.error("--plot takes a .png, .svg or .pdf file, and does not go with --compare")
     try:
         if options.compare:
             print(report.comparison(*map(report.load, options.compare)))

@@ -64,10 +64,10 @@ PRESETS: dict[str, list[Case]] = {
 PUBLISHED = ("core", "recipes", "solvers", "couplings", "adapters")
 
 
-def sweep(count: int, seed: int, most_elements: int = 10**8) -> list[Case]:
+def sweep(count: int, seed: int, most_elements: int = 10**8, ops: Sequence[str] = ()) -> list[Case]:
     """Random cases, with sizes spread evenly in the logarithm from 100 elements up."""
     rng = random.Random(seed)
-    ops = [*CORE_OPS[:2], *single_ops.WORKLOADS, *adapters.SINGLE_CALLS]
+    ops = list(ops) or [*CORE_OPS[:2], *single_ops.WORKLOADS, *adapters.SINGLE_CALLS]
     rng.shuffle(ops)
     cases = []
     for index in range(count):
@@ -97,3 +97,7 @@ def check_case(case: Case) -> None:
     recipe = RECIPES.get(case.op.removeprefix("recipe-"))
     if recipe and len(case.shape) != len(recipe.shape):
         raise ValueError(f"{case.op} needs a shape with {len(recipe.shape)} axes")
+    if case.op == "recipe-flux" and (case.shape[2] % 2 or case.shape[3] % 2):
+        raise ValueError(f"{case.op} needs an even height and width")
+    if case.op.startswith("cfg-rescale") and math.prod(case.shape[1:]) < 2:
+        raise ValueError(f"{case.op} needs at least two elements in a sample")

@@ -107,7 +107,7 @@ def training_step(case: Case) -> Workload:
         step(batch.loss(model(batch.x_t, batch.t)))
 
     contestants: dict[str, Any] = {OURS: ours}
-    if installed("torchcfm"):
+    if installed("torchcfm") and x1.itemsize >= 4:  # it has no distances in half precision
         from torchcfm import ExactOptimalTransportConditionalFlowMatcher
 
         matcher = ExactOptimalTransportConditionalFlowMatcher()

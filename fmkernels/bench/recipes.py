@@ -49,7 +49,7 @@ def clear_of_poles(x1: Tensor) -> Tensor:
 
 
 def plain_sit_noise(model: Model, x1: Tensor, x0: Tensor, t: Tensor) -> Tensor:
-    pred = model(torch.lerp(x0, x1, t.view(-1, 1, 1, 1)), t)
+    pred = model(torch.lerp(x0, x1, t.view(-1, 1, 1, 1).to(x1.dtype)), t)
     return ((pred - x0).square().mean((1, 2, 3)) / t**2).mean()
 
 
@@ -59,7 +59,7 @@ def fused_sit_noise(model: Model, x1: Tensor) -> Fused:
 
 
 def plain_sit_score(model: Model, x1: Tensor, x0: Tensor, t: Tensor) -> Tensor:
-    s = t.view(-1, 1, 1, 1)
+    s = t.view(-1, 1, 1, 1).to(x1.dtype)
     error = torch.addcmul(x0, 1 - s, model(torch.lerp(x0, x1, s), t))
     return (error.square().mean((1, 2, 3)) / (t * (1 - t))).mean()
 
@@ -163,7 +163,7 @@ def jit_times(x1: Tensor) -> Tensor:
 
 
 def plain_jit(model: Model, x1: Tensor, x0: Tensor, t: Tensor) -> Tensor:
-    pred = model(torch.lerp(x0, x1, t.view(-1, 1, 1, 1)), t)
+    pred = model(torch.lerp(x0, x1, t.view(-1, 1, 1, 1).to(x1.dtype)), t)
     return ((x1 - pred).square().mean((1, 2, 3)) / (1 - t).clamp_min(0.05) ** 2).mean()
 
 
@@ -173,7 +173,7 @@ def fused_jit(model: Model, x1: Tensor) -> Fused:
 
 
 def plain_f5(model: Model, x1: Tensor, x0: Tensor, t: Tensor, mask: Tensor) -> Tensor:
-    pred = model(torch.lerp(x0, x1, t.view(-1, 1, 1)), t)
+    pred = model(torch.lerp(x0, x1, t.view(-1, 1, 1).to(x1.dtype)), t)
     return (mse_loss(pred, x1 - x0, reduction="none").mean(2) * mask).sum() / mask.sum()
 
 
@@ -198,7 +198,7 @@ def beta(x1: Tensor) -> Tensor:
 
 
 def plain_pi0(model: Model, x1: Tensor, x0: Tensor, t: Tensor, valid: Tensor) -> Tensor:
-    pred = model(torch.lerp(x1, x0, t.view(-1, 1, 1)), t)
+    pred = model(torch.lerp(x1, x0, t.view(-1, 1, 1).to(x1.dtype)), t)
     error = mse_loss(pred, x0 - x1, reduction="none")[..., :7]
     return (error.mean(2) * valid).sum() / valid.sum()
 
@@ -226,7 +226,7 @@ def fused_wan(model: Model, x1: Tensor) -> Fused:
 def plain_bridge(model: Model, x1: Tensor, x0: Tensor, t: Tensor, z: Tensor) -> Tensor:
     s = t.view(-1, 1, 1, 1)
     root = (s * (1 - s)).sqrt()
-    pred = model(torch.lerp(x0, x1, s).addcmul_(0.5 * root, z), t)
+    pred = model(torch.lerp(x0, x1, s.to(x1.dtype)).addcmul_(0.5 * root, z), t)
     return mse_loss(pred, (x1 - x0).addcmul_(0.5 * (0.5 - s) / root, z))
 
 

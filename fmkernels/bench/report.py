@@ -6,6 +6,7 @@ import platform
 import re
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -52,10 +53,11 @@ def save(path: Path, results: Sequence[Result]) -> None:
 
 
 def load(path: Path) -> list[Result]:
-    content = json.loads(path.read_text())
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a result file of format {FORMAT}")
-    return content["results"]
+    with suppress(ValueError, TypeError, KeyError):
+        content = json.loads(path.read_text())
+        if content["format"] == FORMAT:
+            return content["results"]
+    raise ValueError(f"{path} is not a result file of format {FORMAT}")
 
 
 def best_alternative(result: Result) -> tuple[str, float] | None:
