@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+import fmkernels as fm
 from fmkernels.integrations import flow_matching as ours
+from fmkernels.integrations.flow_matching.schedulers import path_of
 from tests.helpers import Mixture, assert_near
 
 their_paths = pytest.importorskip("flow_matching.path")
@@ -157,3 +159,27 @@ def test_a_change_of_schedule_is_right_at_the_ends(t):
 def test_an_unsupported_method_names_the_alternatives():
     with pytest.raises(NotImplementedError, match="dopri5"):
         ours.ODESolver(wavy).sample(torch.zeros(1, 1), None, method="bosh3")
+
+
+@pytest.mark.parametrize("end", [0.0, 1.0])
+@pytest.mark.parametrize("new", ["CondOTScheduler", "LinearVPScheduler", "CosineScheduler"])
+@pytest.mark.parametrize("old", ["CondOTScheduler", "PolynomialConvexScheduler"])
+def test_a_transformed_model_takes_its_limit_at_the_ends(old, new, end):
+    data, x = torch.randn(2, 5, 2, dtype=torch.float64)
+    old, new = schedulers(old)[0], schedulers(new)[0]
+    trained, exact = (fm.MarginalField(data, path=path_of(s), bandwidth=0.7) for s in (old, new))
+    velocity = ours.ScheduleTransformedModel(trained, old, new)(x, x.new_tensor(end))
+    torch.testing.assert_close(velocity, exact(x, abs(end - 1e-9)), rtol=0, atol=1e-3)
+
+
+def test_integer_times_and_torchdiffeqs_looser_arguments():
+    mine, original = schedulers("CosineScheduler")
+    torch.testing.assert_close(
+        vars(mine(torch.tensor([0, 1]))), vars(original(torch.tensor([0, 1])))
+    )
+    for arguments in [(torch.tensor(0.25),), (None, None)]:
+        results = [
+            library.ODESolver(lambda x, t: -x).sample(torch.ones(3), *arguments)
+            for library in (ours, their_solvers)
+        ]
+        assert_near(*results, 1e-4)

@@ -66,7 +66,7 @@ class FlowMatchEulerDiscreteScheduler(diffusers.FlowMatchEulerDiscreteScheduler)
         elif remaining < 0:
             raise IndexError("the scheduler has taken all its steps; call set_timesteps first")
         elif ops.is_readable(sigmas):
-            levels = sigmas.numpy()[index : index + 2].tolist()
+            levels = sigmas.float().numpy()[index : index + 2].tolist()
         else:
             levels = sigmas[index], sigmas[index + 1]
         if self._internal_dict["stochastic_sampling"]:

@@ -200,7 +200,7 @@ class ConditionalFlowMatcher:
         else:
             if return_noise:
                 noise = self.sample_noise_like(x0)
-            xt, ut = self._fused(x0, x1, _per_sample(t, x1), noise)
+            xt, ut = self._fused(x0, x1, _per_sample(t, x0), noise)
         return (t, xt, ut, noise) if return_noise else (t, xt, ut)
 
     def _fused(self, x0: Tensor, x1: Tensor, t: Tensor, noise: Any) -> Any:
@@ -220,6 +220,7 @@ class TargetConditionalFlowMatcher(ConditionalFlowMatcher):
     """x_t = t x1 + (1 − (1 − σ) t) ε. `x0` gives only the shape."""
 
     def _make_path(self, sigma: float) -> fm.Path:
+        check_number("sigma", sigma, 0, 1)
         return fm.Linear(sigma)
 
     def compute_mu_t(self, x0: Tensor, x1: Tensor, t: Any) -> Tensor:

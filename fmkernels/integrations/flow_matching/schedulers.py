@@ -49,6 +49,7 @@ class _OfPath(Scheduler):
     def _path(self) -> fm.Path: ...
 
     def __call__(self, t: Tensor) -> SchedulerOutput:
+        t = t if t.is_floating_point() else t.float()
         s = self._path().schedule(Affine(t.to(arithmetic_dtype(t.dtype))))
         values = map(cf.value_of, (s.alpha, s.beta, s.alpha_dot, s.beta_dot))
         return SchedulerOutput(

@@ -99,6 +99,7 @@ def _options(
     time_grid: Tensor,
     enable_grad: bool,
 ) -> dict[str, Any]:
+    method = method or "dopri5"
     if method not in _METHODS:
         raise NotImplementedError(
             f"method {method!r} is not supported; use one of {', '.join(_METHODS)}"
@@ -124,6 +125,7 @@ def _options(
 
 def _even_steps(time_grid: Tensor, step_size: Any) -> list[float]:
     """From the first time to the last, with a shorter step at the end where one is left."""
+    step_size = step_size.item() if isinstance(step_size, Tensor) else step_size
     check_number("step_size", step_size, above=0)
     start, *_, end = wanted = time_grid.tolist()
     if wanted != sorted(set(wanted), reverse=end < start):

@@ -6,10 +6,21 @@ from torch import Tensor, nn
 
 from fmkernels import coefficients as cf
 from fmkernels import ops
-from fmkernels.checks import check_data, check_data_like
+from fmkernels.checks import arithmetic_dtype, check_data, check_data_like
 from fmkernels.integrations.flow_matching.schedulers import Scheduler, path_of
-from fmkernels.paths import as_time
+from fmkernels.paths import Path, as_time
 from fmkernels.sampling.field import Prediction
+
+# At an end where a path stands still or has no bound on its speed, the limit is taken this far in.
+_MARGIN, _POLE = 1e-5, 1e10
+
+
+def _speed(path: Path, t: float) -> Any:
+    """What a velocity is divided by to give the data; 1 where only a tensor could tell."""
+    if not path.takes_numbers:
+        return 1.0
+    s = path.schedule(t)
+    return s.alpha_dot * s.beta - s.beta_dot * s.alpha
 
 
 class ModelWrapper(nn.Module):
@@ -39,11 +50,14 @@ class ScheduleTransformedModel(ModelWrapper):
     def forward(self, x: Tensor, t: Tensor, **extras: Any) -> Tensor:
         check_data("x", x)
         check_data("t", t)
-        new_path = path_of(self.new_scheduler)
+        old_path, new_path = path_of(self.original_scheduler), path_of(self.new_scheduler)
+        for end, inside in ((0.0, _MARGIN), (1.0, 1 - _MARGIN)):
+            if not (0 < _speed(old_path, end) < _POLE and _speed(new_path, end) < _POLE):
+                t = t.to(arithmetic_dtype(t.dtype)).masked_fill(t == end, inside)
         new = new_path.schedule(as_time(new_path, t.reshape(()) if t.numel() == 1 else t, x))
         snr: Any = cf.value_of(new.alpha * cf.reciprocal(cf.at_least(new.beta, 1e-18)))
         old_t = self.original_scheduler.snr_inverse(snr)
-        old = path_of(self.original_scheduler).schedule(ops.Affine(old_t))
+        old = old_path.schedule(ops.Affine(old_t))
 
         shrink = (old.alpha + old.beta) * cf.reciprocal(new.alpha + new.beta)
         (old_x,) = ops.run(*ops.combination(x, ([(shrink, x)], x.dtype)))
