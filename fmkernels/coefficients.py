@@ -12,6 +12,8 @@ from torch import Tensor
 
 from fmkernels.ops import Affine, Coefficient, Form
 
+TINY = 1e-36
+
 
 def value_of(x: Coefficient) -> Tensor | float:
     return x.tensor() if isinstance(x, Affine) else x
@@ -47,6 +49,14 @@ def at_least(x: Coefficient, floor: float) -> Coefficient:
 
 def at_most(x: Coefficient, ceiling: float) -> Coefficient:
     return Affine(x.tensor().clamp_max(ceiling)) if isinstance(x, Affine) else min(x, ceiling)
+
+
+def floored_sqrt(x: Coefficient) -> Coefficient:
+    """Stops just short of zero, so that the root's slope stays finite.
+
+    Products and ratios of the two then take their limits at the ends of a path, and not 0 · inf.
+    """
+    return sqrt(at_least(x, TINY))
 
 
 def is_zero(x: Coefficient) -> bool:

@@ -21,10 +21,10 @@ from fmkernels.checks import (
 )
 from fmkernels.noise import Noise
 from fmkernels.ops import Coefficient, Form
-from fmkernels.path_point import path_point
+from fmkernels.path_point import compared_as, path_point
 from fmkernels.paths import LINEAR, Path, Schedule
 from fmkernels.predictions import PREDICTIONS
-from fmkernels.weightings import Weighting
+from fmkernels.weightings import MinSNRWeighting, Weighting
 
 REDUCTIONS = ("mean", "sum", "sample", "none")
 
@@ -138,6 +138,8 @@ def lower_cfm_loss(
     check_number("floor", floor, 0)
     point = path_point(x0, x1, t, path, noise, schedule)
     check_data_like("pred", pred, "x1", x1)
+    if isinstance(weight, MinSNRWeighting) and penalty == "squared" and not floor:
+        space = compared_as(predict)  # the same loss in every space, and in this one without poles
     if isinstance(weight, Weighting):
         scale = weight.weight(path.noise_level(point.time), point.schedule, space)
     else:

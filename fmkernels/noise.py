@@ -14,6 +14,7 @@ from fmkernels.checks import (
     check_count,
     check_data,
     check_data_like,
+    check_generator,
     check_matches,
 )
 
@@ -67,7 +68,7 @@ class Noise(ops.Draw):
 
     def rearranged(self, view: Callable[[Tensor], Tensor]) -> Noise | Tensor:
         """`view` of this noise. It is materialized only if `view` would copy a tensor like it."""
-        if not torch.compiler.is_compiling():  # which cannot trace a storage offset
+        if ops.is_plain([self.seed]):  # compilers and transforms hide the storage
             layout = torch.empty_strided(self.shape, self.strides, device="meta")
             result = view(layout)
             if result.untyped_storage() is layout.untyped_storage():
@@ -100,6 +101,9 @@ def noise_like(
         return Noise(seed, x.shape, x.dtype)
     if full_shape is None or offset is None:
         raise ValueError("full_shape and offset must be given together")
+    for name, sizes in (("full_shape", full_shape), ("offset", offset)):
+        for size in sizes:
+            check_count(f"each entry of {name}", size, 0)
     if not (
         len(full_shape) == len(offset) == x.ndim
         and all(0 <= at <= full - size for at, size, full in zip(offset, x.shape, full_shape))
@@ -120,9 +124,9 @@ def make_seed(like: Tensor, seed: int | Tensor | None, generator: torch.Generato
         if generator is None:
             drawn = torch.randint(*bounds, (), device=device)
         else:
-            drawn = torch.randint(*bounds, (), device=generator.device, generator=generator).to(
-                device
-            )
+            check_generator(generator)
+            drawn = torch.randint(*bounds, (), device=generator.device, generator=generator)
+            drawn = drawn.to(device)
         return ops.agreed(drawn, like).to_local() if ops.is_sharded(like) else drawn
     if generator is not None:
         raise ValueError("give seed or generator, not both")

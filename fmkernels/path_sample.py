@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -101,13 +102,19 @@ class PathSample:
         x1 = view(self.x1)
         check_data("the result of view", x1)
 
-        def moved(source: Tensor | Noise) -> Tensor | Noise:
-            return source.rearranged(view) if isinstance(source, Noise) else view(source)
+        def moved(source: Tensor | Noise) -> Any:
+            try:
+                return source.rearranged(view) if isinstance(source, Noise) else view(source)
+            except RuntimeError:  # `Tensor.view` may need the strides of x1
+                if isinstance(source, Noise):
+                    source = source.materialize(arithmetic_dtype(source.dtype))
+                return view(torch.empty_like(self.x1, dtype=source.dtype).copy_(source))
 
         time, schedule = self._time, self._schedule
         if isinstance(time, Tensor) and time.ndim > 0:
-            time, schedule = view(ops.aligned(time, self.x1.ndim).expand(self.x1.shape)), None
-            time = time[tuple(slice(None if stride else 1) for stride in time.stride())]
+            times = moved(ops.aligned(time, self.x1.ndim).expand(self.x1.shape))
+            time = times[tuple(slice(None if stride else 1) for stride in times.stride())]
+            schedule = None
         return PathSample(
             view(self.x_t),
             self.t,
@@ -123,13 +130,26 @@ class PathSample:
             self._versions,
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies of tensors count their edits afresh."""
+        self._check_unchanged()
+        return _copied, (*[getattr(self, field.name) for field in fields(self)[:-1]], [])
+
     def _check_unchanged(self) -> None:
+        if torch.compiler.is_compiling():
+            return
         for tensor, version in self._versions:
             if tensor._version != version:
                 raise RuntimeError(
                     "x0, x1, t or noise was modified in place after sample_path, "
                     "so the target would not match x_t; modify a copy instead"
                 )
+
+
+def _copied(*state: Any) -> PathSample:
+    batch = PathSample(*state)
+    batch._versions = _versions(batch.x0, batch.x1, batch.noise, batch._time)
+    return batch
 
 
 def sample_path(
@@ -176,8 +196,12 @@ def sample_path(
     # Coefficients that take torch ops are computed once for both passes.
     schedule = None if path.is_affine else path.schedule(as_time(path, t, x1))
     kind = compared_as(predict) if _keeps_target(x0, x1, noise, predict) else None
-    outputs = ops.run(*lower_interpolation(x0, x1, t, path, noise, schedule, kind, torch.float32))
-    kept_target = outputs[1] if kind else None
+    call, operands = lower_interpolation(x0, x1, t, path, noise, schedule, kind, torch.float32)
+    if kind and any(operand.requires_grad for operand in operands):
+        # A gradient that went back through a kept target would not see the loss's mask.
+        call, operands = lower_interpolation(x0, x1, t, path, noise, schedule, None, None)
+    outputs = ops.run(call, operands)
+    kept_target = outputs[1] if len(outputs) == 2 else None
     versions = _versions(x0, x1, noise, t)
     return PathSample(
         outputs[0],
@@ -220,7 +244,7 @@ def _model_time(t: float | Tensor, x1: Tensor) -> Tensor:
     dtype = arithmetic_dtype(x1.dtype)
     if not isinstance(t, Tensor):
         return x1.new_full(x1.shape[:1], t, dtype=dtype)
-    if t.numel() == 1:
+    if t.numel() == 1 and not (t.ndim == 2 < x1.ndim):
         return t.to(x1.device, dtype).reshape(()).expand(x1.shape[:1]).contiguous()
     return t if t.dtype is dtype else t.to(dtype)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,10 +14,6 @@ from torch import Tensor
 from fmkernels import coefficients as cf
 from fmkernels.checks import arithmetic_dtype, as_coefficient, check_number
 from fmkernels.ops import Affine, Coefficient
-
-# Square roots stop just short of zero. The root and its infinite slope then stay finite, so that
-# products and ratios of them take their limits at the ends of a path instead of 0 * inf.
-_TINY = 1e-36
 
 
 @dataclass(slots=True)
@@ -130,7 +126,7 @@ class VariancePreserving(_Formula):
         spread = self.beta_max - self.beta_min
         log_alpha = level * (-0.5 * self.beta_min - 0.25 * spread * level)
         alpha = cf.exp(log_alpha)
-        beta = cf.sqrt(cf.at_least(-cf.expm1(2.0 * log_alpha), _TINY))
+        beta = cf.floored_sqrt(-cf.expm1(2.0 * log_alpha))
         alpha_dot = alpha * (0.5 * self.beta_min + 0.5 * spread * level)
         return Schedule(alpha, beta, alpha_dot, -alpha * alpha_dot * cf.reciprocal(beta))
 
@@ -144,7 +140,7 @@ class LinearVP(_Formula):
     """α = t, β = √(1 − t²)."""
 
     def schedule(self, t: Coefficient) -> Schedule:
-        beta = cf.sqrt(cf.at_least((1.0 - t) * (1.0 + t), _TINY))
+        beta = cf.floored_sqrt((1.0 - t) * (1.0 + t))
         return Schedule(t, beta, 1.0, -t * cf.reciprocal(beta))
 
     @property
@@ -163,7 +159,7 @@ class Polynomial(_Formula):
 
     def schedule(self, t: Coefficient) -> Schedule:
         alpha = cf.power(t, self.n)
-        rate = self.n * cf.power(t if self.n >= 1 else cf.at_least(t, _TINY), self.n - 1)
+        rate = self.n * cf.power(t if self.n >= 1 else cf.at_least(t, cf.TINY), self.n - 1)
         return Schedule(alpha, 1.0 - alpha, rate, -rate)
 
     @property
@@ -175,7 +171,7 @@ class Polynomial(_Formula):
 class CustomPath(Path):
     """The caller's α(t) and β(t): elementwise functions of a tensor, which may have parameters.
 
-    Their derivatives come from autograd, and gradients reach the parameters.
+    Noise is at t = 0. Their derivatives come from autograd, and gradients reach the parameters.
     """
 
     alpha: Callable[[Tensor], Tensor]
@@ -273,7 +269,7 @@ LINEAR = Linear()
 @dataclass(frozen=True)
 class _Stochastic(_Derived):
     sigma: float
-    path: Path = LINEAR
+    path: Path = field(default_factory=lambda: LINEAR)  # a plain default would not compile
 
     def __post_init__(self) -> None:
         check_number("sigma", self.sigma, 0)
@@ -304,7 +300,7 @@ class BrownianBridge(_Stochastic):
 
     def schedule(self, t: Coefficient) -> Schedule:
         schedule = self.path.schedule(t)
-        root = cf.sqrt(cf.at_least(t * (1.0 - t), _TINY))
+        root = cf.floored_sqrt(t * (1.0 - t))
         schedule.gamma = self.sigma * root
         schedule.gamma_dot = self.sigma * ((0.5 - t) * cf.reciprocal(root))
         return schedule

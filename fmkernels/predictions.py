@@ -76,8 +76,11 @@ def conversion(
 
     beta, rows = _marginal_rows(s)
     (p, q), (to_p, to_q) = rows[source], rows[to]
-    sign = {"velocity": s.direction, "data": 1.0, "noise": -1.0}[source]
-    inverse = sign * _floored_reciprocal(sign * (p * beta - q * s.alpha), floor)
+    determinant = p * beta - q * s.alpha
+    sign: Coefficient = {"velocity": s.direction, "data": 1.0, "noise": -1.0}[source]
+    if floor and source == "velocity":  # a caller's own schedule may run the other way
+        sign = cf.select(cf.positive(-sign * determinant), -sign, sign)
+    inverse = sign * _floored_reciprocal(sign * determinant, floor)
     return (to_p * beta - to_q * s.alpha) * inverse, (p * to_q - q * to_p) * inverse
 
 

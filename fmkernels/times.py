@@ -10,7 +10,14 @@ from torch import Tensor
 
 from fmkernels import coefficients as cf
 from fmkernels import ops
-from fmkernels.checks import check_choice, check_count, check_interval, check_number, constant
+from fmkernels.checks import (
+    check_choice,
+    check_count,
+    check_generator,
+    check_interval,
+    check_number,
+    constant,
+)
 from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.predictions import PREDICTIONS
@@ -94,6 +101,7 @@ class TimeSampler(ABC):
         shape = like.shape[: self.axes]
         if generator is None:
             return self._fill_times(like.new_empty(shape, dtype=torch.float32), path, low, high, {})
+        check_generator(generator)
         blank = torch.empty(shape, dtype=torch.float32, device=generator.device)
         return self._fill_times(blank, path, low, high, {"generator": generator}).to(like.device)
 
@@ -185,5 +193,10 @@ class Beta(TimeSampler):
     def _levels(self, blank: Tensor, source: dict[str, Any]) -> Tensor:
         if self.b == 1:
             return blank.uniform_(**source).pow_(1 / self.a)
-        first = torch._standard_gamma(torch.full_like(blank, self.a), **source)
-        return first / (first + torch._standard_gamma(blank.fill_(self.b), **source))
+
+        def log_gamma(shape: float) -> Tensor:
+            """As Gamma(shape + 1) · u^(1/shape), since a draw of a small shape underflows."""
+            larger = torch._standard_gamma(torch.full_like(blank, shape + 1), **source)
+            return larger.log_().sub_(blank.exponential_(**source), alpha=1 / shape)
+
+        return torch.sigmoid(log_gamma(self.a) - log_gamma(self.b))

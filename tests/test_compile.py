@@ -208,3 +208,12 @@ def test_cuda_graphs_capture_a_step_and_draw_fresh_noise_on_triton():
         assert_near(sampled, expected_sample)
         targets.append(target.clone())
     assert not torch.equal(*targets)
+
+
+def test_a_batch_from_outside_and_a_path_from_inside_the_compiled_function():
+    def loss(batch, pred):
+        path, noise = fm.BrownianBridge(0.5), batch.x0
+        return batch.loss(pred) + fm.cfm_loss(pred, pred, batch.x1, batch.t, path=path, noise=noise)
+
+    inputs = fm.sample_path(torch.randn(4, 6)), torch.randn(4, 6)
+    torch.testing.assert_close(compiled(loss)[0](*inputs), loss(*inputs))

@@ -1,3 +1,6 @@
+import pickle
+from copy import deepcopy
+
 import pytest
 import torch
 
@@ -112,3 +115,56 @@ def test_training_recovers_the_mixtures_field(predict):
         x = mixture.draw(2000, t).float()
         exact = mixture.field(x, t, predict)
         assert (model(x, torch.full((2000,), t)) - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.parametrize("size", [8, 2**14])
+def test_masked_nan_does_not_reach_a_learned_schedule(size):
+    x1, mask = torch.randn(4, 2, size), torch.tensor([[True, False]] * 4)
+    power = torch.tensor(1.5, requires_grad=True)
+    path, gradients = fm.CustomPath(lambda t: t**power, lambda t: 1 - t**power), []
+    for hidden in (0.0, torch.nan):
+        x1[:, 1] = hidden
+        torch.manual_seed(0)
+        loss = fm.sample_path(x1, path=path).loss(torch.zeros_like(x1), mask=mask)
+        gradients += torch.autograd.grad(loss, power)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("axes", [1, 2])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_any_view_of_the_data_rearranges_the_batch(axes, memory_format):
+    x1, pred = (torch.randn(4, 6, 3, 2).contiguous(memory_format=memory_format) for _ in range(2))
+    order = x1.dim_order()
+    batch = fm.sample_path(x1, t=fm.Uniform(axes=axes), path=fm.Cosine())
+    for shape in [(-1,), (4, -1), (-1, 6)]:
+
+        def view(x, shape=shape):
+            return x.permute(order).view(shape)
+
+        losses = batch.rearranged(view).loss(view(pred), reduction="none")
+        torch.testing.assert_close(losses, view(batch.loss(pred, reduction="none")))
+
+
+def test_a_rearranged_batch_under_torch_func():
+    x1, pred = torch.randn(2, 4, 6)
+
+    def loss(pred):
+        batch = fm.sample_path(x1, x0=fm.noise_like(x1, seed=1))
+        return batch.rearranged(lambda x: x[:, :3]).loss(pred[:, :3])
+
+    expected = torch.autograd.grad(loss(pred.requires_grad_()), pred)[0]
+    torch.testing.assert_close(torch.func.grad(loss)(pred), expected)
+
+
+@pytest.mark.parametrize("copied", [deepcopy, lambda batch: pickle.loads(pickle.dumps(batch))])
+def test_a_copied_batch_gives_the_same_loss_and_still_notices_edits(copied):
+    batch, pred = fm.sample_path(torch.randn(4, 6)), torch.randn(4, 6)
+    twin = copied(batch)
+    assert twin.loss(pred) == batch.loss(pred)
+    twin.x1.add_(1)
+    with pytest.raises(RuntimeError, match="modified in place"):
+        twin.loss(pred)
+
+
+def test_one_token_keeps_its_axis_of_times():
+    assert fm.sample_path(torch.randn(1, 1, 3), t=fm.Uniform(axes=2)).t.shape == (1, 1)

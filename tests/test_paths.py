@@ -193,3 +193,21 @@ def test_against_torchcfm():
         torch.testing.assert_close(
             fm.interpolate_with_target(source, x1, t, path=path, noise=noise), expected
         )
+
+
+@pytest.mark.parametrize(("predict", "space"), list(itertools.product(KINDS, KINDS)))
+def test_min_snr_takes_its_limit_at_both_ends(predict, space):
+    pred, x0, x1 = torch.randn(3, 2, 5, dtype=torch.float64)
+    options = {"predict": predict, "space": space, "weight": fm.MinSNRWeighting()}
+    ends, near = (
+        fm.cfm_loss(pred, x0, x1, x1.new_tensor([gap, 1 - gap]), reduction="sample", **options)
+        for gap in (0, 1e-9)
+    )
+    torch.testing.assert_close(ends, near, rtol=1e-6, atol=1e-6)
+
+
+def test_a_floor_keeps_the_sign_on_a_custom_path_that_runs_backwards():
+    velocity, x_t, t = points()
+    path = fm.CustomPath(lambda t: 1 - t, lambda t: t)
+    data = fm.convert(velocity, x_t, t, source="velocity", to="data", path=path, floor=0.05)
+    assert_near(data, x_t - t.view(-1, 1, 1) * velocity)

@@ -106,3 +106,13 @@ def test_langevin_reaches_its_stationary_law():
 def test_langevin_step(backend):
     x, score, noise = torch.randn(3, 4, 5)
     assert_near(fm.langevin_step(x, score, 0.02, noise=noise), x + 0.02 * score + 0.2 * noise)
+
+
+def test_a_diffusion_that_starts_at_zero_gets_its_gradient():
+    x0, gain = torch.randn(4, 3, dtype=torch.float64), torch.tensor(0.5, dtype=torch.float64)
+
+    def run(gain):
+        options = {"steps": 4, "seed": 0, "differentiable": True}
+        return fm.sample(lambda x, t: x.sin(), x0, diffusion=lambda t: gain * t, **options)
+
+    assert torch.autograd.gradcheck(run, gain.requires_grad_())

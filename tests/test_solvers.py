@@ -273,3 +273,14 @@ def test_against_diffusers_schedulers(method):
         x = scheduler.step(wavy(x, sigma.expand(4)), timestep, x).prev_sample
     result = fm.sample(wavy, x0, times=scheduler.sigmas, method=method, path=fm.Linear().reversed())
     assert_near(result, x, 2e-5)
+
+
+def test_a_velocity_with_a_pole_of_its_own_is_not_asked_for_there():
+    path, x0 = fm.Polynomial(0.5), torch.randn(8, 2)
+    field = fm.MarginalField(torch.ones(1, 2), path=path, bandwidth=0.5)
+    assert_near(fm.sample(field, x0, path=path, steps=400), 1 + 0.5 * x0, 0.05)
+
+
+def test_a_callback_may_return_an_inference_tensor():
+    halve = torch.inference_mode()(lambda step, t, x: x / 2)
+    assert fm.sample(lambda x, t: 0 * x, torch.ones(1), steps=3, callback=halve) == 0.125

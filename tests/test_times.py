@@ -31,6 +31,12 @@ def test_generators_ranges_and_axes(sampler):
     assert draw(torch.zeros(0, 3)).shape == (0, 3)
 
 
+def test_a_beta_whose_gamma_draws_would_underflow():
+    t = fm.Beta(0.01, 0.01)(MANY)
+    # The density in the middle is 0.02, so the middle tenth holds 0.2%.
+    assert 0.001 < ((t - 0.5).abs() < 0.05).float().mean() < 0.003
+
+
 def test_general_beta():
     expected = torch.distributions.Beta(0.7, 2.5).sample((50_000,))
     assert_same_distribution(1 - fm.Beta(0.7, 2.5, levels=(0, 1))(MANY), expected)

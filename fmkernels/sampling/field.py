@@ -126,7 +126,7 @@ class Field:
             times = t.tensor().to(self.exact_dtype).expand(self._batch).clone()
         else:
             times = torch.full(self._batch, t, dtype=self.exact_dtype, device=self._device)
-        if rounded is not exact or not self._counts_versions:
+        if rounded is not exact or not self._counts_versions or exact.is_inference():
             return model(rounded, times)
         version = exact._version
         output = model(exact, times)
@@ -182,7 +182,8 @@ class Field:
 
     def pole(self, t: Coefficient) -> Coefficient:
         """A flag: whether `t` is an end of the path at which a coefficient is unbounded."""
-        if not self.uses_schedule:
+        path = self.path
+        if not self.uses_schedule and (path.has_finite_velocity or not path.takes_numbers):
             return 0.0
         flag: Coefficient = 0.0
         for end, is_there in ((0.0, cf.positive(_END - t)), (1.0, cf.positive(t - (1 - _END)))):
@@ -195,6 +196,7 @@ class Field:
             return True  # the caller's own schedule could not be read without a sync
         level, s = self.path.noise_level(end), self.path.schedule(end)
         gains = [gain for pair in self._conversions for gain in conversion(*pair, s)]
+        gains.append(s.alpha_dot)  # where that is unbounded, so is the velocity itself
         if self.diffusion is not None:
             gains.append(variance_at(self.diffusion, end, level, s, self.like))
         return not all(isinstance(gain, Affine) or abs(gain) < _POLE for gain in gains)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fmkernels import coefficients as cf
 from fmkernels.checks import (
     arithmetic_dtype,
     check_choice,
@@ -14,7 +15,7 @@ from fmkernels.checks import (
     check_data_like,
 )
 from fmkernels.noise import noise_like
-from fmkernels.ops import Coefficient
+from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import LINEAR, Path
 from fmkernels.sampling.adaptive import Dopri5
 from fmkernels.sampling.field import Field, Prediction, State, check_model
@@ -73,6 +74,8 @@ def log_likelihood(
             x1, path, steps, times, grid, None, 1 if adaptive else DEFAULT_STEPS
         )
         check_on_path(field, grid_times)
+        if times is not None:
+            _check_direction(path, grid_times[0], grid_times[-1])
         field.data = x1
         if not exact:
             noise = noise_like(flat.expand(probes, -1, -1), seed=seed, generator=generator)
@@ -96,6 +99,14 @@ def log_likelihood(
         log_density = source_log_density(x0.reshape(x1.shape))
         check_data_like("source_log_density's result", log_density, "the batch", change)
         return change + log_density
+
+
+def _check_direction(path: Path, first: Coefficient, last: Coefficient) -> None:
+    rise = 1.0 if isinstance(first, Affine) else path.noise_level(last) - path.noise_level(first)
+    if not cf.positive(rise):
+        raise ValueError(
+            f"times must run from the data to the noise of {path}, not from {first} to {last}"
+        )
 
 
 class _DivergenceField(Field):

@@ -83,7 +83,7 @@ class RungeKutta:
             variances = [field.variance(t) for t in times]
             mean = sum(weight * variance for weight, variance in zip(tableau.rows[-1], variances))
             if not (last and self.denoise_last):
-                kick = [(cf.sqrt(mean * cf.absolute(step)), self.noise)]
+                kick = [(cf.floored_sqrt(mean * cf.absolute(step)), self.noise)]
             self.noise = self.noise.following()
         return run_stages(field, tableau, state, times, step, None, kick, variances, not last)[0]
 

@@ -99,16 +99,13 @@ def _lower_sde_step(
     check_source("noise", noise, "x", x)
     field = Field(x, path, predict, ("velocity",), guidance, diffusion)
     time, step = as_time(path, t, x), as_coefficient("dt", dt, x)
-    if not isinstance(time, ops.Affine) and field.pole(time):
-        raise ValueError(
-            f"t = {t} is a pole for a {predict} prediction here; call the model further in"
-        )
+    _refuse_pole(field, time)
     prediction = _interpret(field, branches, x, time)
     if field.diffusion is None:
         form = cf.plus([(1.0, x)], step, prediction.to("velocity"))
     else:
         variance = field.variance(time, prediction.schedule)
-        start = [(1.0, x), (cf.sqrt(variance * cf.absolute(step)), noise)]
+        start = [(1.0, x), (cf.floored_sqrt(variance * cf.absolute(step)), noise)]
         form = cf.plus(start, step, field.drift(prediction, variance, step))
     return ops.combination(x, (form, x.dtype))
 
@@ -132,8 +129,18 @@ def _lower_guide(
     x: Tensor, t: float | Tensor, guidance: Guidance, path: Path, predict: str, *branches: Tensor
 ) -> ops.Lowered:
     field = Field(x, path, predict, (predict,), guidance)
-    prediction = _interpret(field, branches, x, as_time(path, t, x))
+    time = as_time(path, t, x)
+    if len(branches) == 2 and field.uses_schedule:
+        _refuse_pole(field, time)
+    prediction = _interpret(field, branches, x, time)
     return ops.combination(x, (prediction.to(predict), x.dtype))
+
+
+def _refuse_pole(field: Field, time: ops.Coefficient) -> None:
+    if not isinstance(time, ops.Affine) and field.pole(time):
+        raise ValueError(
+            f"t = {time} is a pole for a {field.predict} prediction here; call the model further in"
+        )
 
 
 def _branches(
