@@ -40,7 +40,7 @@ format: .venv/dev
 
 CASES ?= core
 bench: .venv/dev
-	$(BIN)/pytest bench --quiet -k '$(CASES)' --benchmark-quiet --results '$(OUT)/bench.json'
+	$(BIN)/pytest bench --quiet -k 'preset-$(CASES)' --benchmark-quiet --results '$(OUT)/bench.json'
 
 stress: .venv/dev
 	$(BIN)/pytest -m stress

@@ -1,4 +1,4 @@
-"""The published cases under pytest-benchmark. `-k core`, `-k recipes` and so on select some."""
+"""The published cases under pytest-benchmark. `-k preset-core` and so on select some."""
 
 import dataclasses
 
@@ -8,7 +8,9 @@ from fmkernels.bench.cases import PRESETS, PUBLISHED
 from fmkernels.bench.race import Race
 from fmkernels.bench.workload import OURS
 
-CASES = [pytest.param(case, id=f"{name} {case}") for name in PUBLISHED for case in PRESETS[name]]
+CASES = [
+    pytest.param(case, id=f"preset-{name} {case}") for name in PUBLISHED for case in PRESETS[name]
+]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,6 +1,7 @@
 """Interleaved timing, and memory use."""
 
 import gc
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -10,6 +11,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 _SHORTEST_LAP, _LONG_LAP = 3e-3, 0.1
+
+# The profiler would log each of its starts and stops across the progress bar.
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
 @dataclass
