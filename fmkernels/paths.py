@@ -171,7 +171,7 @@ class Polynomial(_Formula):
 class CustomPath(Path):
     """The caller's α(t) and β(t): elementwise functions of a tensor, which may have parameters.
 
-    Noise is at t = 0. Their derivatives come from autograd, and gradients reach the parameters.
+    Their derivatives come from autograd, and gradients reach the parameters. Noise is at t = 0.
     """
 
     alpha: Callable[[Tensor], Tensor]

@@ -101,6 +101,7 @@ struct Loss {
         continue;
       }
       Block<T> result;
+      // `map` in place, which spills less than assigning its result.
       const auto assign = [&](auto function, const auto&... blocks) FM_LAMBDA {
         each_vector([&](int i) FM_LAMBDA { result.vectors[i] = function(blocks.vectors[i]...); });
       };

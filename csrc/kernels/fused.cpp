@@ -98,6 +98,7 @@ class Worker {
       Stream& stream = output ? tile_.outputs[k - plan_.operand_count] : streams_[k];
       if (array.access == Access::kUnused || array.dtype == Dtype::kNoise) continue;
       if (direct(array)) {
+        // The last block may start early, so the tile's end must be aligned as well as its start.
         const bool aligned = reinterpret_cast<uintptr_t>(address(k)) % kVectorBytes == 0 &&
                              count_ % kLanes<uint16_t> == 0;
         const bool past_cache = aligned && bypassing_[k];

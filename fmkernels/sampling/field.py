@@ -25,7 +25,7 @@ Model: TypeAlias = Callable[[Tensor, Tensor], Tensor | Guided]
 
 # Times this close to 0 or 1 count as the end, and gains this large as a pole.
 _END = 1e-7
-_POLE = 1e10
+POLE = 1e10
 
 
 class ScalarTimeModel(partial[Tensor]):
@@ -199,7 +199,7 @@ class Field:
         gains.append(s.alpha_dot)  # where that is unbounded, so is the velocity itself
         if self.diffusion is not None:
             gains.append(variance_at(self.diffusion, end, level, s, self.like))
-        return not all(isinstance(gain, Affine) or abs(gain) < _POLE for gain in gains)
+        return not all(isinstance(gain, Affine) or abs(gain) < POLE for gain in gains)
 
 
 def check_model(name: str, model: Any) -> None:

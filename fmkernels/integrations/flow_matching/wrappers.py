@@ -9,10 +9,10 @@ from fmkernels import ops
 from fmkernels.checks import arithmetic_dtype, check_data, check_data_like
 from fmkernels.integrations.flow_matching.schedulers import Scheduler, path_of
 from fmkernels.paths import Path, as_time
-from fmkernels.sampling.field import Prediction
+from fmkernels.sampling.field import POLE, Prediction
 
 # At an end where a path stands still or has no bound on its speed, the limit is taken this far in.
-_MARGIN, _POLE = 1e-5, 1e10
+_MARGIN = 1e-5
 
 
 def _speed(path: Path, t: float) -> Any:
@@ -52,7 +52,7 @@ class ScheduleTransformedModel(ModelWrapper):
         check_data("t", t)
         old_path, new_path = path_of(self.original_scheduler), path_of(self.new_scheduler)
         for end, inside in ((0.0, _MARGIN), (1.0, 1 - _MARGIN)):
-            if not (0 < _speed(old_path, end) < _POLE and _speed(new_path, end) < _POLE):
+            if not (0 < _speed(old_path, end) < POLE and _speed(new_path, end) < POLE):
                 t = t.to(arithmetic_dtype(t.dtype)).masked_fill(t == end, inside)
         new = new_path.schedule(as_time(new_path, t.reshape(()) if t.numel() == 1 else t, x))
         snr: Any = cf.value_of(new.alpha * cf.reciprocal(cf.at_least(new.beta, 1e-18)))
