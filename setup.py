@@ -29,7 +29,7 @@ if platform.machine() == "x86_64":
 
 
 def write_build_file(ninja: Writer, module: Path) -> None:
-    """Sources in `csrc` are compiled once, those in `csrc/kernels` once per instruction set."""
+    """Each `kernel.cpp` is compiled once per instruction set, and other sources once."""
     compiler = os.environ.get("CXX", "c++")
     folders = (CSRC, pybind11.get_include(), sysconfig.get_path("include"))
     includes = shlex.join(f"-I{folder}" for folder in folders)
@@ -42,11 +42,19 @@ def write_build_file(ninja: Writer, module: Path) -> None:
     )
     ninja.rule("link", f"{command} -shared $in -o $out")
 
-    units = [(source, f"{source.stem}.o", "") for source in sorted(CSRC.glob("*.cpp"))]
+    def stem(source: Path) -> Path:
+        return source.relative_to(CSRC).with_suffix("")
+
+    kernels = sorted(CSRC.rglob("kernel.cpp"))
+    units = [
+        (source, f"{stem(source)}.o", "")
+        for source in sorted(CSRC.rglob("*.cpp"))
+        if source not in kernels
+    ]
     units += [
-        (source, f"{source.stem}.{name}.o", f"{flags} -DFM_ISA={name}")
+        (source, f"{stem(source)}.{name}.o", f"{flags} -DFM_ISA={name}")
         for name, flags in INSTRUCTION_SETS.items()
-        for source in sorted(CSRC.glob("kernels/*.cpp"))
+        for source in kernels
     ]
     for source, target, flags in units:
         ninja.build([target], "compile", [str(source)], variables={"flags": flags})

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <stdexcept>
 
-#define FM_ENTRY_POINTS(isa) isa::run_fused, isa::solve_assignment, isa::run_posterior
+#define FM_ENTRY_POINTS(isa) isa::run_elementwise, isa::solve_assignment, isa::run_posterior
 
 namespace fm {
 namespace {

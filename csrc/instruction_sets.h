@@ -1,40 +1,40 @@
-// Each source in kernels/ is compiled once per instruction set, with FM_ISA as the namespace of its
+// Each kernel.cpp is compiled once per instruction set, with FM_ISA as the namespace of its
 // entry point. Everything else in those sources has internal linkage.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "assignment.h"
-#include "plan.h"
-#include "posterior.h"
+#include "assignment/problem.h"
+#include "elementwise/pass.h"
+#include "posterior/problem.h"
 
 namespace fm {
 
-using RunFused = void(const Plan&, const Arguments&);
+using RunElementwise = void(const Pass&, const Arguments&);
 // Returns the total cost: NaN if an entry is not finite, or if the solve was cancelled.
 using SolveAssignment = double(const AssignmentProblem&);
 using RunPosterior = void(const PosteriorProblem&);
 
 namespace baseline {
-RunFused run_fused;
+RunElementwise run_elementwise;
 SolveAssignment solve_assignment;
 RunPosterior run_posterior;
 }  // namespace baseline
 namespace avx2 {
-RunFused run_fused;
+RunElementwise run_elementwise;
 SolveAssignment solve_assignment;
 RunPosterior run_posterior;
 }  // namespace avx2
 namespace avx512 {
-RunFused run_fused;
+RunElementwise run_elementwise;
 SolveAssignment solve_assignment;
 RunPosterior run_posterior;
 }  // namespace avx512
 
 struct InstructionSet {
   const char* name;
-  RunFused* run_fused;
+  RunElementwise* run_elementwise;
   SolveAssignment* solve_assignment;
   RunPosterior* run_posterior;
 };

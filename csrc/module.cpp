@@ -1,7 +1,7 @@
 #include "bindings.h"
 
 PYBIND11_MODULE(_C, module) {
-  fm::bind_fused(module);
+  fm::bind_elementwise(module);
   fm::bind_assignment(module);
   fm::bind_posterior(module);
   module.def("instruction_sets", [] {

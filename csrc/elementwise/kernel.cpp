@@ -3,10 +3,10 @@
 
 #include <memory>
 
-#include "fresh_pages.h"
+#include "elementwise/formulas.h"
+#include "elementwise/staging.h"
 #include "instruction_sets.h"
-#include "kernels/formulas.h"
-#include "kernels/staging.h"
+#include "runtime/fresh_pages.h"
 
 namespace fm {
 namespace {
@@ -17,25 +17,25 @@ constexpr int kBufferSize = kMaxTile + 144;
 constexpr int kSpareBuffers = 4;
 
 template <class T, class Formula>
-__attribute__((noinline)) void apply_formula(const Plan& plan, const Tile<T>& tile, int count,
+__attribute__((noinline)) void apply_formula(const Pass& pass, const Tile<T>& tile, int count,
                                              bool may_repeat) {
   const typename Formula::template Notes<T> notes(tile);
-  const int* results = plan.results.data();
-  const int outputs = plan.results.size();
+  const int* results = pass.results.data();
+  const int outputs = pass.results.size();
   int first = 0;
   // A last whole block that overlaps its neighbour is cheaper than a partial one.
   const int last = count - kBlockSize<T>, end = may_repeat && last > 0 ? count : last + 1;
   for (; first < end; first += kBlockSize<T>) {
     const int start = std::min(first, last);
     Formula::apply(
-        Cursor<T, true>{plan, tile, results, outputs, start, kBlockSize<T>, first - start}, notes);
+        Cursor<T, true>{pass, tile, results, outputs, start, kBlockSize<T>, first - start}, notes);
   }
   if (first < count)
-    Formula::apply(Cursor<T, false>{plan, tile, results, outputs, first, count - first, 0}, notes);
+    Formula::apply(Cursor<T, false>{pass, tile, results, outputs, first, count - first, 0}, notes);
 }
 
-void write_sum(const Plan& plan, const Arguments& arguments, int index, int64_t group, double sum) {
-  with_type(plan.arrays[index].dtype, arguments.data[index],
+void write_sum(const Pass& pass, const Arguments& arguments, int index, int64_t group, double sum) {
+  with_type(pass.arrays[index].dtype, arguments.data[index],
             [&](auto* to) FM_LAMBDA { write(to + group, sum / arguments.divisor); });
 }
 
@@ -43,12 +43,12 @@ void write_sum(const Plan& plan, const Arguments& arguments, int index, int64_t 
 template <class T>
 class Worker {
  public:
-  Worker(const Plan& plan, const Arguments& arguments, const bool* bypassing, double* tile_sums)
-      : plan_(plan),
+  Worker(const Pass& pass, const Arguments& arguments, const bool* bypassing, double* tile_sums)
+      : pass_(pass),
         arguments_(arguments),
         bypassing_(bypassing),
         tile_sums_(tile_sums),
-        arrays_(plan.arrays.size()) {
+        arrays_(pass.arrays.size()) {
     struct alignas(64) Buffers {
       T values[(kSpareBuffers + kMaxArrays) * kBufferSize];
     };
@@ -60,8 +60,8 @@ class Worker {
     locate(tile);
     open_streams();
     bind_terms();
-    with_formula(plan_.formula, [&](auto formula) FM_LAMBDA {
-      apply_formula<T, decltype(formula)>(plan_, tile_, count_, arguments_.fresh);
+    with_formula(pass_.formula, [&](auto formula) FM_LAMBDA {
+      apply_formula<T, decltype(formula)>(pass_, tile_, count_, arguments_.fresh);
     });
     flush_outputs(tile);
   }
@@ -74,28 +74,28 @@ class Worker {
            streams_directly<T>(array.dtype);
   }
   char* address(int index) const {
-    return arguments_.data[index] + offsets_[index] * element_size(plan_.arrays[index].dtype);
+    return arguments_.data[index] + offsets_[index] * element_size(pass_.arrays[index].dtype);
   }
 
   void locate(int64_t tile) {
-    const int split = plan_.split;
-    int64_t row = tile / plan_.chunks;
-    const int64_t start = tile % plan_.chunks * plan_.chunk;
-    count_ = std::min<int64_t>(plan_.chunk, plan_.sizes[split] - start) * plan_.inner;
-    first_element_ = (row * plan_.sizes[split] + start) * plan_.inner;
-    for (int k = 0; k < arrays_; ++k) offsets_[k] = start * plan_.arrays[k].strides[split];
-    for (int axis = split - 1; axis >= 0; row /= plan_.sizes[axis--]) {
-      const int64_t position = row % plan_.sizes[axis];
-      for (int k = 0; k < arrays_; ++k) offsets_[k] += position * plan_.arrays[k].strides[axis];
+    const int split = pass_.split;
+    int64_t row = tile / pass_.chunks;
+    const int64_t start = tile % pass_.chunks * pass_.chunk;
+    count_ = std::min<int64_t>(pass_.chunk, pass_.sizes[split] - start) * pass_.inner;
+    first_element_ = (row * pass_.sizes[split] + start) * pass_.inner;
+    for (int k = 0; k < arrays_; ++k) offsets_[k] = start * pass_.arrays[k].strides[split];
+    for (int axis = split - 1; axis >= 0; row /= pass_.sizes[axis--]) {
+      const int64_t position = row % pass_.sizes[axis];
+      for (int k = 0; k < arrays_; ++k) offsets_[k] += position * pass_.arrays[k].strides[axis];
     }
   }
 
   void open_streams() {
     Prefetcher prefetcher;
     for (int k = 0; k < arrays_; ++k) {
-      const Array& array = plan_.arrays[k];
-      const bool output = k >= plan_.operand_count;
-      Stream& stream = output ? tile_.outputs[k - plan_.operand_count] : streams_[k];
+      const Array& array = pass_.arrays[k];
+      const bool output = k >= pass_.operand_count;
+      Stream& stream = output ? tile_.outputs[k - pass_.operand_count] : streams_[k];
       if (array.access == Access::kUnused || array.dtype == Dtype::kNoise) continue;
       if (direct(array)) {
         // The last block may start early, so the tile's end must be aligned as well as its start.
@@ -111,13 +111,13 @@ class Worker {
       } else {
         stream = staged(buffer(k));
         if (!output) gather(array, address(k), count_, buffer(k));
-        if (array.access == Access::kSummed && !plan_.tile_holds_groups) {
+        if (array.access == Access::kSummed && !pass_.tile_holds_groups) {
           stream.writing = Writing::kFolded;
         }
       }
     }
-    for (int k = 0; plan_.draws_noise && k < plan_.operand_count; ++k) {
-      const Array& array = plan_.arrays[k];
+    for (int k = 0; pass_.draws_noise && k < pass_.operand_count; ++k) {
+      const Array& array = pass_.arrays[k];
       if (array.access == Access::kUnused || array.dtype != Dtype::kNoise) continue;
       const uint64_t first = uint64_t(arguments_.first_index[k]) + offsets_[k];
       streams_[k] = staged(draw_tile(array, load<uint64_t>(arguments_.data[k]), first, count_,
@@ -129,7 +129,7 @@ class Worker {
     for (TileForm<T>& form : tile_.forms) form = {1, nullptr, nullptr, nullptr};
     TileTerm<T>* next = tile_.terms;
     const double* scalars = arguments_.scalars;
-    for (const auto& [index, factor, source] : plan_.terms) {
+    for (const auto& [index, factor, source] : pass_.terms) {
       TileForm<T>& form = tile_.forms[index];
       if (!form.begin) form = {0, next, next, next};
       TileTerm<T> term{{}, {}, T(scalars[0]), T(scalars[1]), 1};
@@ -153,24 +153,24 @@ class Worker {
   }
 
   void flush_outputs(int64_t tile) {
-    for (int k = plan_.operand_count; k < arrays_; ++k) {
-      const Array& array = plan_.arrays[k];
+    for (int k = pass_.operand_count; k < arrays_; ++k) {
+      const Array& array = pass_.arrays[k];
       if (array.access != Access::kSummed) {
         if (!direct(array)) scatter(array, address(k), count_, buffer(k));
-      } else if (plan_.tile_holds_groups) {
-        const int size = plan_.group_size;
+      } else if (pass_.tile_holds_groups) {
+        const int size = pass_.group_size;
         int64_t group = first_element_ / size;
         for (int i = 0; i < count_; i += size) {
-          write_sum(plan_, arguments_, k, group++, sum(buffer(k) + i, size));
+          write_sum(pass_, arguments_, k, group++, sum(buffer(k) + i, size));
         }
       } else {
         const int folded = (count_ + kBlockSize<T> - 1) / kBlockSize<T> * kLanes<T>;
-        tile_sums_[(k - plan_.operand_count) * plan_.tiles + tile] = sum(buffer(k), folded);
+        tile_sums_[(k - pass_.operand_count) * pass_.tiles + tile] = sum(buffer(k), folded);
       }
     }
   }
 
-  const Plan& plan_;
+  const Pass& pass_;
   const Arguments& arguments_;
   const bool* bypassing_;
   double* tile_sums_;
@@ -194,41 +194,41 @@ double pairwise_sum(const double* values, int64_t count) {
   return total;
 }
 
-// Tiles are added in an order that the plan alone fixes, so threads cannot change a sum.
-void finish_sums(const Plan& plan, const Arguments& arguments, const double* tile_sums) {
-  const int64_t groups = plan.elements / plan.group_size, per_group = plan.tiles / groups;
-  for (size_t k = plan.operand_count; k < plan.arrays.size(); ++k, tile_sums += plan.tiles) {
-    if (plan.arrays[k].access != Access::kSummed) continue;
+// Tiles are added in an order that the pass alone fixes, so threads cannot change a sum.
+void finish_sums(const Pass& pass, const Arguments& arguments, const double* tile_sums) {
+  const int64_t groups = pass.elements / pass.group_size, per_group = pass.tiles / groups;
+  for (size_t k = pass.operand_count; k < pass.arrays.size(); ++k, tile_sums += pass.tiles) {
+    if (pass.arrays[k].access != Access::kSummed) continue;
     for (int64_t group = 0; group < groups; ++group) {
-      write_sum(plan, arguments, k, group, pairwise_sum(tile_sums + group * per_group, per_group));
+      write_sum(pass, arguments, k, group, pairwise_sum(tile_sums + group * per_group, per_group));
     }
   }
 }
 
 template <class T>
-void run_tiles(const Plan& plan, const Arguments& arguments, double* tile_sums) {
+void run_tiles(const Pass& pass, const Arguments& arguments, double* tile_sums) {
   int64_t unmapped_bytes[kMaxArrays] = {};
   bool bypassing[kMaxArrays] = {};
-  for (size_t k = plan.operand_count; arguments.fresh && k < plan.arrays.size(); ++k) {
-    const int64_t bytes = plan.elements * element_size(plan.arrays[k].dtype);
-    if (plan.arrays[k].access == Access::kSummed) continue;
+  for (size_t k = pass.operand_count; arguments.fresh && k < pass.arrays.size(); ++k) {
+    const int64_t bytes = pass.elements * element_size(pass.arrays[k].dtype);
+    if (pass.arrays[k].access == Access::kSummed) continue;
     // The system clears new pages through the cache, so those are better written there.
     if (advise_fresh_pages(arguments.data[k], bytes)) {
       unmapped_bytes[k] = bytes;
     } else {
-      bypassing[k] = plan.outgrows_cache;
+      bypassing[k] = pass.outgrows_cache;
     }
   }
   const auto run_share = [&](int thread, int threads) {
-    for (size_t k = plan.operand_count; k < plan.arrays.size(); ++k) {
+    for (size_t k = pass.operand_count; k < pass.arrays.size(); ++k) {
       if (unmapped_bytes[k]) map_small_pages(arguments.data[k], unmapped_bytes[k], thread, threads);
     }
-    Worker<T> worker(plan, arguments, bypassing, tile_sums);
-    const int64_t end = plan.tiles * (thread + 1) / threads;
-    for (int64_t tile = plan.tiles * thread / threads; tile < end; ++tile) worker.run(tile);
-    if (plan.outgrows_cache) finish_bypassing();
+    Worker<T> worker(pass, arguments, bypassing, tile_sums);
+    const int64_t end = pass.tiles * (thread + 1) / threads;
+    for (int64_t tile = pass.tiles * thread / threads; tile < end; ++tile) worker.run(tile);
+    if (pass.outgrows_cache) finish_bypassing();
   };
-  const int64_t useful = plan.elements * (plan.draws_noise ? 4 : 1) / kElementsPerThread;
+  const int64_t useful = pass.elements * (pass.draws_noise ? 4 : 1) / kElementsPerThread;
   if (arguments.threads < 2 || useful < 2) return run_share(0, 1);
   // Always torch's own team size: libgomp would otherwise end and restart pool threads.
 #pragma omp parallel num_threads(arguments.threads)
@@ -240,12 +240,12 @@ void run_tiles(const Plan& plan, const Arguments& arguments, double* tile_sums) 
 
 }  // namespace
 
-void FM_ISA::run_fused(const Plan& plan, const Arguments& arguments) {
-  const bool sums_tiles = plan.has_sums && !plan.tile_holds_groups;
+void FM_ISA::run_elementwise(const Pass& pass, const Arguments& arguments) {
+  const bool sums_tiles = pass.has_sums && !pass.tile_holds_groups;
   const std::unique_ptr<double[]> tile_sums(
-      sums_tiles ? new double[plan.results.size() * plan.tiles] : nullptr);
-  (plan.wide ? run_tiles<double> : run_tiles<float>)(plan, arguments, tile_sums.get());
-  if (sums_tiles) finish_sums(plan, arguments, tile_sums.get());
+      sums_tiles ? new double[pass.results.size() * pass.tiles] : nullptr);
+  (pass.wide ? run_tiles<double> : run_tiles<float>)(pass, arguments, tile_sums.get());
+  if (sums_tiles) finish_sums(pass, arguments, tile_sums.get());
 }
 
 }  // namespace fm

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "kernels/simd.h"
+#include "simd/simd.h"
 
 namespace fm {
 namespace {

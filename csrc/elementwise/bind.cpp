@@ -1,4 +1,4 @@
-// Runs fused passes on tensors. fmkernels/backends has checked each plan against them.
+// Runs fused passes on tensors. fmkernels/backends has checked each pass against them.
 #include "bindings.h"
 
 namespace fm {
@@ -33,22 +33,22 @@ char* data_pointer(py::handle tensor, const Array& array, bool fresh) {
   return reinterpret_cast<char*>(data);
 }
 
-void run(const Plan& plan, py::handle count_threads, py::handle call, const py::list& operands,
+void run(const Pass& pass, py::handle count_threads, py::handle call, const py::list& operands,
          const py::list& outputs, bool fresh) {
   static const py::handle scalars_name = name("scalars"), divisor = name("divisor"),
                           first_indices = name("first_indices");
   const py::list scalars = call.attr(scalars_name);
-  if (int(operands.size()) != plan.operand_count || outputs.size() != plan.results.size() ||
-      scalars.size() != 2 * plan.terms.size()) {
+  if (int(operands.size()) != pass.operand_count || outputs.size() != pass.results.size() ||
+      scalars.size() != 2 * pass.terms.size()) {
     throw py::value_error("the operands, outputs or scalars do not match the terms");
   }
   Arguments arguments;
   arguments.divisor = call.attr(divisor).cast<double>();
   arguments.fresh = fresh;
-  arguments.threads = plan.elements < kElementsPerThread / 2 ? 1 : count_threads().cast<int>();
+  arguments.threads = pass.elements < kElementsPerThread / 2 ? 1 : count_threads().cast<int>();
   int index = 0, noises = 0;
   for (py::handle operand : operands) {
-    const Array& array = plan.arrays[index];
+    const Array& array = pass.arrays[index];
     if (array.access != Access::kUnused)
       arguments.data[index] = data_pointer(operand, array, false);
     if (array.dtype == Dtype::kNoise) {
@@ -57,28 +57,28 @@ void run(const Plan& plan, py::handle count_threads, py::handle call, const py::
     ++index;
   }
   for (py::handle output : outputs) {
-    arguments.data[index] = data_pointer(output, plan.arrays[index], fresh);
+    arguments.data[index] = data_pointer(output, pass.arrays[index], fresh);
     ++index;
   }
   double* next = arguments.scalars;
   for (py::handle scalar : scalars) *next++ = scalar.cast<double>();
 
   std::optional<py::gil_scoped_release> release;
-  if (plan.elements >= kElementsToReleaseGil) release.emplace();
-  instruction_set().run_fused(plan, arguments);
+  if (pass.elements >= kElementsToReleaseGil) release.emplace();
+  instruction_set().run_elementwise(pass, arguments);
 }
 
 }  // namespace
 
-void bind_fused(py::module_& module) {
+void bind_elementwise(py::module_& module) {
   module.def("prepare",
              [](py::object count_threads, int formula, bool wide, std::vector<int64_t> sizes,
-                int kept, const std::vector<Plan::ArraySpec>& arrays,
+                int kept, const std::vector<Pass::ArraySpec>& arrays,
                 const std::vector<std::array<int, 3>>& terms, std::vector<int> results) {
                return py::cpp_function(
-                   [plan = Plan(formula, wide, sizes, kept, arrays, terms, results), count_threads](
+                   [pass = Pass(formula, wide, sizes, kept, arrays, terms, results), count_threads](
                        py::handle call, const py::list& operands, const py::list& outputs,
-                       bool fresh) { run(plan, count_threads, call, operands, outputs, fresh); });
+                       bool fresh) { run(pass, count_threads, call, operands, outputs, fresh); });
              });
 }
 

@@ -9,9 +9,9 @@
 #include <numeric>
 #include <vector>
 
-#include "assignment.h"
-#include "fresh_pages.h"
-#include "kernels/simd.h"
+#include "assignment/problem.h"
+#include "runtime/fresh_pages.h"
+#include "simd/simd.h"
 
 namespace fm {
 namespace {

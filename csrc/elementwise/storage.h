@@ -1,8 +1,8 @@
 // Reading and writing stored dtypes as the arithmetic type T, by element and by vector.
 #pragma once
 
-#include "kernels/simd.h"
-#include "plan.h"
+#include "elementwise/pass.h"
+#include "simd/simd.h"
 
 namespace fm {
 namespace {

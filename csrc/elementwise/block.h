@@ -2,7 +2,7 @@
 // data, and their branches cost little because each decides a whole block.
 #pragma once
 
-#include "kernels/storage.h"
+#include "elementwise/storage.h"
 
 namespace fm {
 namespace {
@@ -65,9 +65,9 @@ struct Tile {
 // Each branch on a dtype goes vector by vector, since two blocks would fill the registers.
 template <class T, bool Whole>
 struct Cursor {
-  const Plan& plan;
+  const Pass& pass;
   const Tile<T>& tile;
-  const int* results;  // and their number, copied from `plan` so that they stay in registers
+  const int* results;  // and their number, copied from `pass` so that they stay in registers
   int outputs;
   int first;
   int count;     // below kBlockSize unless Whole

@@ -1,4 +1,4 @@
-#include "plan.h"
+#include "elementwise/pass.h"
 
 #include <algorithm>
 #include <functional>
@@ -44,7 +44,7 @@ std::vector<CounterMap> map_counters(const std::vector<int64_t>& offsets) {
 
 }  // namespace
 
-Plan::Plan(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
+Pass::Pass(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
            const std::vector<ArraySpec>& array_specs,
            const std::vector<std::array<int, 3>>& term_specs, std::vector<int> results_)
     : formula(static_cast<Formula>(formula)),
@@ -85,7 +85,7 @@ Plan::Plan(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
   outgrows_cache = bytes > kCachedBytes;
 }
 
-void Plan::choose_tile() {
+void Pass::choose_tile() {
   split = sizes.size() - 1;
   while (split > 0 && inner * sizes[split] < kMinTile) inner *= sizes[split--];
   const int most = kMaxTile / inner;
@@ -96,7 +96,7 @@ void Plan::choose_tile() {
 }
 
 // The offset of each position of a tile's axes up to `last_axis`, in the tile's order.
-std::vector<int64_t> Plan::tile_offsets(const Array& array, int last_axis) const {
+std::vector<int64_t> Pass::tile_offsets(const Array& array, int last_axis) const {
   std::vector<int64_t> offsets{0};
   for (int axis = last_axis; axis >= split; --axis) {
     const size_t later = offsets.size();
@@ -108,7 +108,7 @@ std::vector<int64_t> Plan::tile_offsets(const Array& array, int last_axis) const
   return offsets;
 }
 
-void Plan::choose_access(Array& array) const {
+void Pass::choose_access(Array& array) const {
   const int last_axis = sizes.size() - 1;
   const int64_t step = sizes.back() == 1 ? 1 : array.strides.back();
   int axis = last_axis;

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "instruction_sets.h"
-#include "kernels/series.h"
+#include "simd/series.h"
 
 namespace fm {
 namespace {

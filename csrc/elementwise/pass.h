@@ -1,4 +1,4 @@
-// How one fused pass walks memory. A plan depends on shapes, strides and dtypes but not on data,
+// How one fused pass walks memory. A pass depends on shapes, strides and dtypes but not on data,
 // so it is made once and run many times, by any instruction set.
 #pragma once
 
@@ -64,12 +64,12 @@ struct Term {
   int form, factor, source;
 };
 
-struct Plan {
+struct Pass {
   using ArraySpec = std::pair<int, std::vector<int64_t>>;
 
   // `arrays` lists the operands, then an output for each of `results`. An output without strides
   // is summed over all but the first `kept` of `sizes`.
-  Plan(int formula, bool wide, std::vector<int64_t> sizes, int kept,
+  Pass(int formula, bool wide, std::vector<int64_t> sizes, int kept,
        const std::vector<ArraySpec>& arrays, const std::vector<std::array<int, 3>>& terms,
        std::vector<int> results);
 
@@ -100,7 +100,7 @@ struct Plan {
   std::vector<int64_t> tile_offsets(const Array& array, int last_axis) const;
 };
 
-// What changes from one run of a plan to the next.
+// What changes from one run of a pass to the next.
 struct Arguments {
   char* data[kMaxArrays];           // for noise, the address of its seed
   int64_t first_index[kMaxArrays];  // of noise

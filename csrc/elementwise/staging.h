@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "kernels/noise.h"
-#include "kernels/storage.h"
+#include "elementwise/noise.h"
+#include "elementwise/storage.h"
 
 namespace fm {
 namespace {

@@ -1,4 +1,4 @@
-#include "fresh_pages.h"
+#include "runtime/fresh_pages.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,7 +1,7 @@
 // What each op makes of its forms. fmkernels/backends/reference.py is the specification.
 #pragma once
 
-#include "kernels/block.h"
+#include "elementwise/block.h"
 
 namespace fm {
 namespace {
@@ -165,7 +165,7 @@ struct Carry : WithoutNotes {
   template <class Cursor, class T>
   static FM_INLINE void apply(const Cursor& at, const Notes<T>&) {
     using V = Vec<T>;
-    const Dtype dtype = at.plan.arrays[0].dtype;
+    const Dtype dtype = at.pass.arrays[0].dtype;
     const auto step = [dtype](V rounded, V exact, V gain, V rest) FM_LAMBDA {
       return gain * (round_to(dtype, exact) == rounded ? exact : rounded) + rest;
     };

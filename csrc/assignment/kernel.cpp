@@ -3,8 +3,8 @@
 // enough, and which costs still matter, so the next round can spend its 28 bits on those.
 #include <cmath>
 
+#include "assignment/auction.h"
 #include "instruction_sets.h"
-#include "kernels/auction.h"
 
 namespace fm {
 namespace {

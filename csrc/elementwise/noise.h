@@ -2,7 +2,7 @@
 // docs/noise.md defines the stream; stored seeds depend on it.
 #pragma once
 
-#include "kernels/series.h"
+#include "simd/series.h"
 
 namespace fm {
 namespace {
