@@ -14,6 +14,8 @@ namespace fm {
 template <class T>
 using DenseArray = py::array_t<T, py::array::c_style>;
 
+void bind_buffers(py::module_& module);
+void bind_plans(py::module_& module);
 void bind_elementwise(py::module_& module);
 void bind_assignment(py::module_& module);
 void bind_posterior(py::module_& module);

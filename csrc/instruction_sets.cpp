@@ -3,7 +3,8 @@
 #include <atomic>
 #include <stdexcept>
 
-#define FM_ENTRY_POINTS(isa) isa::run_elementwise, isa::solve_assignment, isa::run_posterior
+#define FM_ENTRY_POINTS(isa) \
+  isa::run_elementwise, isa::run_prelude, isa::solve_assignment, isa::run_posterior
 
 namespace fm {
 namespace {

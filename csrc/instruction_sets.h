@@ -12,22 +12,26 @@
 namespace fm {
 
 using RunElementwise = void(const Pass&, const Arguments&);
+using RunPrelude = void(const Prelude&, char* const* buffers, const double* numbers, int threads);
 // Returns the total cost: NaN if an entry is not finite, or if the solve was cancelled.
 using SolveAssignment = double(const AssignmentProblem&);
 using RunPosterior = void(const PosteriorProblem&);
 
 namespace baseline {
 RunElementwise run_elementwise;
+RunPrelude run_prelude;
 SolveAssignment solve_assignment;
 RunPosterior run_posterior;
 }  // namespace baseline
 namespace avx2 {
 RunElementwise run_elementwise;
+RunPrelude run_prelude;
 SolveAssignment solve_assignment;
 RunPosterior run_posterior;
 }  // namespace avx2
 namespace avx512 {
 RunElementwise run_elementwise;
+RunPrelude run_prelude;
 SolveAssignment solve_assignment;
 RunPosterior run_posterior;
 }  // namespace avx512
@@ -35,6 +39,7 @@ RunPosterior run_posterior;
 struct InstructionSet {
   const char* name;
   RunElementwise* run_elementwise;
+  RunPrelude* run_prelude;
   SolveAssignment* solve_assignment;
   RunPosterior* run_posterior;
 };

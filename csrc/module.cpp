@@ -1,6 +1,8 @@
 #include "bindings.h"
 
 PYBIND11_MODULE(_C, module) {
+  fm::bind_buffers(module);
+  fm::bind_plans(module);
   fm::bind_elementwise(module);
   fm::bind_assignment(module);
   fm::bind_posterior(module);

@@ -15,7 +15,7 @@ from fmkernels.bench.recipes import RECIPES
 from fmkernels.bench.timing import Lane
 from fmkernels.bench.training import FreeModel
 from fmkernels.bench.workload import installed
-from fmkernels.sampling.sampler import METHODS
+from fmkernels.sampling.methods import METHODS
 
 
 def plot_errors(model: VelocityMLP, x0: Tensor, path: Path) -> None:

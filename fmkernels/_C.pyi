@@ -6,16 +6,59 @@ from torch import Tensor
 
 LARGEST_ASSIGNMENT: int
 
-def prepare(
+_Instruction = tuple[str, Sequence[int]]
+_Port = tuple[int, int, Sequence[int], int]
+
+def plan_runner(
+    cache: dict[Any, Any], roles: dict[type, Any], record: Callable[..., Any]
+) -> Callable[[Callable[..., Any], tuple[Any, ...], str, bool], Any]: ...
+def make_plan(
+    reads: Sequence[int],
+    constants: Sequence[Any],
+    instructions: Sequence[_Instruction],
+    guards: Sequence[tuple[int, bool]],
+    launches: Sequence[tuple[Callable[..., Any], Sequence[int], Sequence[int]]],
+    result: tuple[str, Any],
+) -> Any: ...
+
+class Buffers:
+    def __init__(
+        self,
+        operand_bytes: Sequence[int],
+        allocators: Sequence[tuple[Callable[..., Tensor], tuple[Any, ...]]],
+    ) -> None: ...
+    def opener(self) -> Callable[..., tuple[tuple[Tensor, ...], tuple[int, ...], int]]: ...
+
+class Pass:
+    def __init__(
+        self,
+        formula: int,
+        wide: bool,
+        sizes: Sequence[int],
+        kept: int,
+        arrays: Sequence[tuple[int, Sequence[int]]],
+        terms: Sequence[Sequence[int]],
+        results: Sequence[int],
+    ) -> None: ...
+
+class Prelude:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        loads: Sequence[_Port],
+        stores: Sequence[_Port],
+        numbers: int,
+        instructions: Sequence[_Instruction],
+    ) -> None: ...
+
+def elementwise_launcher(
+    buffers: Buffers,
+    scratch_ends: Sequence[int],
+    prelude: Prelude | None,
+    placed_pass: tuple[Pass, Sequence[int]] | None,
+    number_count: int,
     count_threads: Callable[[], int],
-    formula: int,
-    wide: bool,
-    sizes: Sequence[int],
-    kept: int,
-    arrays: Sequence[tuple[int, Sequence[int]]],
-    terms: Sequence[Sequence[int]],
-    results: Sequence[int],
-) -> Callable[[Any, list[Tensor], list[Tensor], bool], None]: ...
+) -> Callable[..., tuple[Tensor, ...]]: ...
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
 def select_instruction_set(name: str) -> None: ...

@@ -1,15 +1,13 @@
 """Fused kernels for flow matching, as drop-in PyTorch ops."""
 
-from fmkernels.backends import use_backend
+from fmkernels._runtime.context import use_backend
 from fmkernels.couplings import Coupling, EntropicOT, ExactOT
 from fmkernels.couplings.assignment import linear_assignment
 from fmkernels.couplings.exact import ot_permutation
 from fmkernels.couplings.sinkhorn import sinkhorn_plan
-from fmkernels.interpolation import interpolate, interpolate_with_target
-from fmkernels.losses import PseudoHuber, cfm_loss, regression_loss
+from fmkernels.losses import PseudoHuber
 from fmkernels.marginal_field import MarginalField
 from fmkernels.noise import Noise, noise_like
-from fmkernels.path_sample import PathSample, sample_path
 from fmkernels.paths import (
     BrownianBridge,
     ConstantNoise,
@@ -38,6 +36,9 @@ from fmkernels.times import (
     Uniform,
     resolution_shift,
 )
+from fmkernels.training.interpolation import interpolate, interpolate_with_target
+from fmkernels.training.losses import cfm_loss, regression_loss
+from fmkernels.training.path_sample import PathSample, sample_path
 from fmkernels.weightings import CosMapWeighting, MinSNRWeighting, SD3Weighting, Weighting
 
 __version__ = "0.1.0"

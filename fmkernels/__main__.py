@@ -8,7 +8,7 @@ import torch
 
 import fmkernels as fm
 from fmkernels import _C
-from fmkernels.backends import default_backend
+from fmkernels._runtime.context import default_backend
 
 _ALLOWED_ERROR = 1e-5
 

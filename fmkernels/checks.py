@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmkernels.ops import Affine, Coefficient
+from fmkernels._forms.coefficients import Affine, Coefficient
+from fmkernels._runtime.arithmetic import as_float
+from fmkernels._runtime.context import is_readable, is_recording
+from fmkernels._runtime.recorder import read_number
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -111,21 +114,32 @@ def leading_tensor(name: str, tensor: Tensor, like: Tensor) -> Tensor:
         return tensor
     if shape or not tensor.is_cpu:
         raise ValueError(f"{name} is on {tensor.device}, but the data is on {like.device}")
-    return tensor.to(like.device, non_blocking=True)
+    # Torch passes a host scalar by value, where a copy would wait and break graph capture.
+    return like.new_ones((), dtype=tensor.dtype) * tensor
+
+
+def is_host_scalar(tensor: Tensor, like: Tensor) -> bool:
+    """Whether it is a scalar that kernels on `like`'s device take by value."""
+    return tensor.ndim == 0 and not like.is_cpu and is_readable(tensor, like)
 
 
 def as_coefficient(name: str, value: Any, like: Tensor) -> Coefficient:
     """A number, or a floating tensor along `like`'s leading axes, never rounded to half."""
     if isinstance(value, Tensor):
         check_data(name, value)
+        if is_host_scalar(value, like):
+            return read_number(value)
         tensor = leading_tensor(name, value, like)
-        return Affine(tensor.double() if like.dtype is torch.float64 else tensor)
+        # A kernel widens what it reads, and torch's ops do not.
+        return Affine(
+            tensor.double() if like.dtype is torch.float64 and not is_recording() else tensor
+        )
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number or a tensor, got {type(value).__name__}")
     if torch.compiler.is_compiling():
         # As an op's argument, each new value would compile again; a product stays symbolic.
         return Affine(like.new_ones((), dtype=arithmetic_dtype(like.dtype)) * value)
-    return float(value)
+    return as_float(value)
 
 
 def as_mask(mask: Any, like: Tensor) -> Tensor:
@@ -135,9 +149,9 @@ def as_mask(mask: Any, like: Tensor) -> Tensor:
 
 
 def as_operand(name: str, tensor: Tensor, like: Tensor) -> Tensor:
-    """Boolean and floating tensors are read in place; integers are converted."""
+    """Boolean, int64 and floating tensors are read in place; other integers are converted."""
     if tensor.is_floating_point() or tensor.is_complex():
         check_data(name, tensor)
-    elif tensor.dtype is not torch.bool:
+    elif tensor.dtype not in (torch.bool, torch.int64):
         tensor = tensor.float()
     return leading_tensor(name, tensor, like)

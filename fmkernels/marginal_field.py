@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fmkernels import coefficients as cf
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Affine, Coefficient
+from fmkernels._kernels.posterior import PointSet
 from fmkernels.checks import arithmetic_dtype, check_choice, check_data, check_finite, check_number
-from fmkernels.ops import Affine, Coefficient, PointSet
 from fmkernels.paths import LINEAR, Path, Schedule, as_time, check_path
 from fmkernels.predictions import PREDICTIONS, noise_scale
 
@@ -128,7 +129,7 @@ class MarginalField:
         if time.factor.shape[1:].numel() != 1:
             raise ValueError(f"t must hold one time per query, got shape {list(time.factor.shape)}")
         # A caller's own schedule may have float32 parameters.
-        return Affine(time.factor.double() if self.path.takes_numbers else time.tensor())
+        return Affine(time.factor.double() if self.path.takes_numbers else time.value())
 
 
 def _column(coefficient: Coefficient) -> Tensor | float:

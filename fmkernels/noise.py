@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmkernels import ops
+from fmkernels._forms.values import Draw, row_major_strides
+from fmkernels._kernels.elementwise import combine
+from fmkernels._runtime.context import is_plain, is_readable
+from fmkernels._runtime.draws import random_seeds
+from fmkernels._runtime.plans import planned
+from fmkernels._runtime.recorder import record_type
+from fmkernels._runtime.sharding import from_first_rank, is_sharded
 from fmkernels.checks import (
     arithmetic_dtype,
     check_count,
@@ -19,14 +26,13 @@ from fmkernels.checks import (
 )
 
 
-class Noise(ops.Draw):
+@record_type
+class Noise(Draw):
     """Standard normal noise of a known shape. Make one with `noise_like`.
 
     A value depends only on the seed and on the element's index in a logical, row-major tensor, of
     which this noise may be a part.
     """
-
-    __slots__ = ("dtype", "shape")
 
     def __init__(
         self,
@@ -40,40 +46,33 @@ class Noise(ops.Draw):
         self.shape = shape
         self.dtype = dtype
         self.first_index = first_index
-        self.strides = _row_major_strides(shape) if strides is None else strides
+        self.strides = strides
 
     @property
     def device(self) -> torch.device:
         return self.seed.device
 
-    @property
-    def memo_key(self) -> tuple[Any, ...]:
-        seed = self.seed
-        return Noise, type(seed), seed.device, self.shape, self.first_index, *self.strides
-
     def materialize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, rounded to `dtype`: by default that of the tensor given to `noise_like`."""
         lead = torch.empty((), dtype=dtype or self.dtype, device=self.device).expand(self.shape)
-        check_data("dtype", lead)
-        return ops.run(*ops.combination(lead, ([(1.0, self)], lead.dtype)))[0]
+        return _materialize(self, lead)
 
     def following(self) -> Noise:
         """The noise that comes after this one in its seed's stream."""
-        first_index = (
-            self.first_index + self.shape[0] * self.strides[0]
-            if self.shape
-            else self.first_index + 1
-        )
-        return Noise(self.seed, self.shape, self.dtype, first_index, self.strides)
+        shape, strides = self.shape, self.strides
+        extent = shape[0] * strides[0] if strides else math.prod(shape)
+        return Noise(self.seed, shape, self.dtype, self.first_index + extent, strides)
 
     def rearranged(self, view: Callable[[Tensor], Tensor]) -> Noise | Tensor:
         """`view` of this noise. It is materialized only if `view` would copy a tensor like it."""
-        if ops.is_plain([self.seed]):  # compilers and transforms hide the storage
-            layout = torch.empty_strided(self.shape, self.strides, device="meta")
+        if is_plain([self.seed]):  # compilers and transforms hide the storage
+            strides = self.strides or row_major_strides(self.shape)
+            layout = torch.empty_strided(self.shape, strides, device="meta")
             result = view(layout)
             if result.untyped_storage() is layout.untyped_storage():
                 first_index = self.first_index + int(result.storage_offset())
-                return Noise(self.seed, result.shape, self.dtype, first_index, result.stride())
+                strides = torch.Size(result.stride())
+                return Noise(self.seed, result.shape, self.dtype, first_index, strides)
         return view(self.materialize(arithmetic_dtype(self.dtype)))
 
     def __repr__(self) -> str:
@@ -96,7 +95,7 @@ def noise_like(
         full_shape, offset: Make this the shard that begins at `offset` in noise of `full_shape`.
     """
     check_data("x", x)
-    seed = make_seed(x, seed, generator)
+    seed = _make_seed(x, seed, generator)
     if full_shape is None and offset is None:
         return Noise(seed, x.shape, x.dtype)
     if full_shape is None or offset is None:
@@ -112,34 +111,46 @@ def noise_like(
             f"a shard of shape {list(x.shape)} at offset {list(offset)} "
             f"does not fit in full_shape {list(full_shape)}"
         )
-    strides = _row_major_strides(full_shape)
-    first_index = sum(at * stride for at, stride in zip(offset, strides))
+    strides = torch.Size(row_major_strides(full_shape))
+    first_index = sum(operator.index(at) * stride for at, stride in zip(offset, strides))
     return Noise(seed, x.shape, x.dtype, first_index, strides)
 
 
-def make_seed(like: Tensor, seed: int | Tensor | None, generator: torch.Generator | None) -> Tensor:
+def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
     """An int64 scalar on `like`'s device. It is drawn outside the ops, so that they stay pure."""
-    device, bounds = like.device, (-(2**63), 2**63 - 1)
+    if generator is None:
+        drawn = random_seeds((), like.device, None)
+    else:
+        check_generator(generator)
+        drawn = random_seeds((), generator.device, generator)
+        drawn = drawn if drawn.device == like.device else _on_device(drawn, like)
+    return from_first_rank(drawn, like).to_local() if is_sharded(like) else drawn
+
+
+def _on_device(seed: Tensor, like: Tensor) -> Tensor:
+    """A copy. From the host it goes by value, which neither waits nor breaks graph capture."""
+    if not like.is_cpu and is_readable(seed, like):
+        return torch.full((), seed.item(), dtype=torch.int64, device=like.device)
+    return seed.to(like.device, copy=True)
+
+
+def _make_seed(
+    like: Tensor, seed: int | Tensor | None, generator: torch.Generator | None
+) -> Tensor:
     if seed is None:
-        if generator is None:
-            drawn = torch.randint(*bounds, (), device=device)
-        else:
-            check_generator(generator)
-            drawn = torch.randint(*bounds, (), device=generator.device, generator=generator)
-            drawn = drawn.to(device)
-        return ops.agreed(drawn, like).to_local() if ops.is_sharded(like) else drawn
+        return draw_seed(like, generator)
     if generator is not None:
         raise ValueError("give seed or generator, not both")
     if isinstance(seed, Tensor):
         if seed.dtype != torch.int64 or seed.numel() != 1:
             raise TypeError(f"seed must be one int64, got {seed.dtype} of shape {list(seed.shape)}")
         # A copy, so that a caller who steps their seed in place does not change this noise.
-        return seed.reshape(()).to(device, copy=True)
+        return _on_device(seed.reshape(()), like)
     check_count("seed", seed, -(2**63))
     if seed >= 2**64:
         raise ValueError(f"seed must fit in 64 bits, got {seed}")
     return torch.full(
-        (), seed if seed < 2**63 else int(seed) - 2**64, dtype=torch.int64, device=device
+        (), seed if seed < 2**63 else int(seed) - 2**64, dtype=torch.int64, device=like.device
     )
 
 
@@ -150,8 +161,7 @@ def check_source(name: str, source: Tensor | Noise, like_name: str, like: Tensor
         check_data_like(name, source, like_name, like)
 
 
-def _row_major_strides(shape: Sequence[int]) -> list[int]:
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * shape[axis]
-    return strides
+@planned
+def _materialize(noise: Noise, lead: Tensor) -> Tensor:
+    check_data("dtype", lead)
+    return combine(lead, ([(1.0, noise)], lead.dtype))[0]

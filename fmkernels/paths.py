@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmkernels import coefficients as cf
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Affine, Coefficient
+from fmkernels._runtime.arithmetic import as_float
+from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import arithmetic_dtype, as_coefficient, check_number
-from fmkernels.ops import Affine, Coefficient
 
 
 @dataclass(slots=True)
@@ -64,25 +66,13 @@ class Path(ABC):
 
     @property
     def is_affine(self) -> bool:
-        """Whether the coefficients are affine in t, so that kernels evaluate them for free."""
+        """Whether the coefficients are affine in t, so that they never take a torch op."""
         return False
 
-    @property
-    def memo_key(self) -> Hashable:
-        """Identifies a path that depends on numbers alone; None for any other."""
-        return None
 
-
-class _Formula(Path):
-    """A path that its class and its fields define."""
-
-    @property
-    def memo_key(self) -> Hashable:
-        return type(self), *vars(self).values()
-
-
+@record_type
 @dataclass(frozen=True)
-class Linear(_Formula):
+class Linear(Path):
     """α = t, β = 1 − (1 − sigma_min) t."""
 
     sigma_min: float = 0.0
@@ -99,19 +89,21 @@ class Linear(_Formula):
         return True
 
 
+@record_type
 @dataclass(frozen=True)
-class Cosine(_Formula):
+class Cosine(Path):
     """α = sin(πt/2), β = cos(πt/2)."""
 
     def schedule(self, t: Coefficient) -> Schedule:
         rate = math.pi / 2
         # A sine, because the cosine of a rounded π/2 is not zero.
-        alpha, beta = cf.sin(rate * t), cf.sin(rate * cf.evaluated(1.0 - t))
+        alpha, beta = cf.sin_pi(0.5 * t), cf.sin_pi(0.5 - 0.5 * t)
         return Schedule(alpha, beta, rate * beta, -rate * alpha)
 
 
+@record_type
 @dataclass(frozen=True)
-class VariancePreserving(_Formula):
+class VariancePreserving(Path):
     """α = exp(−T/2), β = √(1 − α²), T = beta_min s + (beta_max − beta_min) s²/2, s = 1 − t."""
 
     beta_min: float = 0.1
@@ -135,8 +127,9 @@ class VariancePreserving(_Formula):
         return False
 
 
+@record_type
 @dataclass(frozen=True)
-class LinearVP(_Formula):
+class LinearVP(Path):
     """α = t, β = √(1 − t²)."""
 
     def schedule(self, t: Coefficient) -> Schedule:
@@ -148,8 +141,9 @@ class LinearVP(_Formula):
         return False
 
 
+@record_type
 @dataclass(frozen=True)
-class Polynomial(_Formula):
+class Polynomial(Path):
     """α = tⁿ, β = 1 − tⁿ."""
 
     n: float
@@ -187,7 +181,7 @@ class CustomPath(Path):
             # There, torch 2.11 gives zero tangents.
             with torch.inference_mode(False), torch.no_grad():
                 return self.schedule(t)
-        time = t.tensor().clone(memory_format=torch.contiguous_format)
+        time = t.value().clone(memory_format=torch.contiguous_format)
         # Coefficients stay in t's precision, also where they come from a network under autocast.
         with torch.autocast(time.device.type, enabled=False):
             scales, rates = torch.func.jvp(self._scales, (time,), (torch.ones_like(time),))[:2]
@@ -237,12 +231,8 @@ class _Derived(Path):
     def is_affine(self) -> bool:
         return self.path.is_affine
 
-    @property
-    def memo_key(self) -> Hashable:
-        key = self.path.memo_key
-        return key and (type(self), getattr(self, "sigma", None), key)
 
-
+@record_type
 @dataclass(frozen=True)
 class _Reversed(_Derived):
     path: Path
@@ -286,15 +276,17 @@ class _Stochastic(_Derived):
         return True
 
 
+@record_type
 class ConstantNoise(_Stochastic):
     """`path` plus the noise term γ = sigma."""
 
     def schedule(self, t: Coefficient) -> Schedule:
         schedule = self.path.schedule(t)
-        schedule.gamma = float(self.sigma)
+        schedule.gamma = as_float(self.sigma)
         return schedule
 
 
+@record_type
 class BrownianBridge(_Stochastic):
     """`path` plus the noise term γ = sigma √(t (1 − t))."""
 
@@ -325,7 +317,8 @@ def as_time(path: Path, t: float | Tensor, like: Tensor) -> Coefficient:
     time = as_coefficient("t", t, like)
     if isinstance(time, Affine):
         return time
-    check_number("t", time, 0, 1)
+    if not isinstance(t, Tensor):
+        check_number("t", time, 0, 1)
     if path.takes_numbers:
         return time
     return Affine(like.new_full((), time, dtype=arithmetic_dtype(like.dtype)))

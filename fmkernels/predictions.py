@@ -8,10 +8,11 @@ the score is −z/γ.
 import torch
 from torch import Tensor
 
-from fmkernels import coefficients as cf
-from fmkernels import ops
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Coefficient
+from fmkernels._kernels.elementwise import combine
+from fmkernels._runtime.plans import planned
 from fmkernels.checks import check_choice, check_data, check_data_like, check_number
-from fmkernels.ops import Coefficient
 from fmkernels.paths import LINEAR, Path, Schedule, as_time
 
 PREDICTIONS = ("velocity", "data", "noise", "score")
@@ -33,11 +34,11 @@ def convert(
 
     The result is a y + b x_t. `floor` is a lower bound on the denominators of a and b.
     """
-    return ops.run(*lower_convert(y, x_t, t, source, to, path, floor, None))[0]
+    return converted(y, x_t, t, source, to, path, floor, None)
 
 
-@ops.memoized
-def lower_convert(
+@planned
+def converted(
     y: Tensor,
     x_t: Tensor,
     t: float | Tensor,
@@ -46,7 +47,7 @@ def lower_convert(
     path: Path,
     floor: float,
     dtype: torch.dtype | None,
-) -> ops.Lowered:
+) -> Tensor:
     check_data("x_t", x_t)
     check_data_like("y", y, "x_t", x_t)
     check_choice("source", source, PREDICTIONS)
@@ -55,7 +56,7 @@ def lower_convert(
     time = as_time(path, t, x_t)
     gain, state_gain = conversion(source, to, path.schedule(time), floor)
     form = [(gain, y)] if cf.is_zero(state_gain) else [(gain, y), (state_gain, x_t)]
-    return ops.combination(x_t, (form, dtype or x_t.dtype))
+    return combine(x_t, (form, dtype or x_t.dtype))[0]
 
 
 def conversion(

@@ -2,14 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmkernels import coefficients as cf
-from fmkernels import ops
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Affine, Coefficient
+from fmkernels._forms.lowering import Stored
+from fmkernels._kernels.elementwise import store
+from fmkernels._runtime.draws import before_torch_draws, random_seeds, random_tensor
+from fmkernels._runtime.plans import planned
+from fmkernels._runtime.recorder import record_type
+from fmkernels._runtime.sharding import from_first_rank, is_sharded
+from fmkernels._runtime.torch_private import standard_gamma
 from fmkernels.checks import (
     check_choice,
     check_count,
@@ -18,7 +26,6 @@ from fmkernels.checks import (
     check_number,
     constant,
 )
-from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.predictions import PREDICTIONS
 
@@ -32,7 +39,7 @@ def shift_level(level: Coefficient, shift: float) -> Coefficient:
     """shift · level / (1 + (shift − 1) level), which favours noise for a shift above 1."""
     if shift == 1:
         return level
-    return shift * (level * cf.reciprocal(1.0 + (shift - 1.0) * level))
+    return shift * cf.divide(level, 1.0 + (shift - 1.0) * level)
 
 
 def resolution_shift(
@@ -49,6 +56,20 @@ def resolution_shift(
     return math.exp(
         base_mu + (max_mu - base_mu) * (tokens - base_tokens) / (max_tokens - base_tokens)
     )
+
+
+class _Fill:
+    """Makes random tensors of one shape, on the generator's device if there is one."""
+
+    def __init__(
+        self, shape: torch.Size, device: torch.device, generator: torch.Generator | None
+    ) -> None:
+        self.shape, self.generator = shape, generator
+        self.device = device if generator is None else generator.device
+        self.options: dict[str, Any] = {} if generator is None else {"generator": generator}
+
+    def __call__(self, method: str, *numbers: float) -> Tensor:
+        return random_tensor(method, numbers, self.shape, self.device, self.generator)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,66 +106,95 @@ class TimeSampler(ABC):
             raise TypeError(f"like must be a tensor, got {type(like).__name__}")
         check_path(path)
         check_choice("predict", predict, PREDICTIONS)
-        return self.draw(like, path, predict, generator)
+        return self.stored_times(self.draw(like, path, predict, generator), path, predict)
 
     def draw(
         self, like: Tensor, path: Path, predict: str, generator: torch.Generator | None
     ) -> Tensor:
-        if ops.is_sharded(like):
+        """The random numbers that `times` turns into times."""
+        if is_sharded(like):
             whole = torch.empty((), device=like.device).expand(like.shape)
-            return ops.agreed(self.draw(whole, path, predict, generator), like)
-        margin = (
-            _SMOOTH_MARGIN if predict == "velocity" and path.has_finite_velocity else _POLE_MARGIN
-        )
-        margin = constant(margin)
-        low, high = map(constant, self.levels) if self.levels else (margin, 1 - margin)
-        shape = like.shape[: self.axes]
+            return from_first_rank(self.draw(whole, path, predict, generator), like)
+        if generator is not None:
+            check_generator(generator)
+        fill = _Fill(like.shape[: self.axes], like.device, generator)
+        draws = self._draw(fill, path, predict)
         if generator is None:
-            return self._fill_times(like.new_empty(shape, dtype=torch.float32), path, low, high, {})
-        check_generator(generator)
-        blank = torch.empty(shape, dtype=torch.float32, device=generator.device)
-        return self._fill_times(blank, path, low, high, {"generator": generator}).to(like.device)
+            return draws
+        if draws.is_cpu and like.is_cuda:  # only a copy from pinned memory does not wait
+            return draws.pin_memory().to(like.device, non_blocking=True)
+        return draws.to(like.device)
 
-    def _fill_times(
-        self, blank: Tensor, path: Path, low: float, high: float, source: dict[str, Any]
-    ) -> Tensor:
-        level = cf.evaluated(shift_level(Affine(self._levels(blank, source)), self.shift))
-        t = cf.value_of(path.noise_level(low + (high - low) * level))
-        return t.clamp_(0, 1) if isinstance(t, Tensor) else blank.fill_(t)
+    def times(self, draws: Tensor, path: Path, predict: str) -> Coefficient:
+        low, high = self._bounds(path, predict)
+        level = cf.evaluated(shift_level(self._level(Affine(draws)), self.shift))
+        t = path.noise_level(low + (high - low) * level)
+        return cf.single(cf.at_most(cf.at_least(t, 0.0), 1.0))
+
+    @planned
+    def stored_times(self, draws: Tensor, path: Path, predict: str) -> Tensor:
+        times = self.times(draws, path, predict)
+        if cf.is_itself(times, draws):
+            return draws
+        return store(draws, Stored(times, torch.float32, draws.shape))[0]
+
+    def _bounds(self, path: Path, predict: str) -> Sequence[float]:
+        if self.levels:
+            return [constant(level) for level in self.levels]
+        smooth = predict == "velocity" and path.has_finite_velocity
+        margin = constant(_SMOOTH_MARGIN if smooth else _POLE_MARGIN)
+        return margin, 1 - margin
 
     @abstractmethod
-    def _levels(self, blank: Tensor, source: dict[str, Any]) -> Tensor:
-        """Levels like `blank`, which may be overwritten. `source` holds the generator, if any."""
+    def _draw(self, fill: _Fill, path: Path, predict: str) -> Tensor:
+        """What `draw` gives."""
+
+    def _level(self, draws: Coefficient) -> Coefficient:
+        return draws
 
 
+@record_type
 @dataclass(frozen=True)
 class Uniform(TimeSampler):
     """Uniform levels."""
 
-    def _levels(self, blank: Tensor, source: dict[str, Any]) -> Tensor:
-        return blank.uniform_(**source)
-
-    def _fill_times(
-        self, blank: Tensor, path: Path, low: float, high: float, source: dict[str, Any]
-    ) -> Tensor:
+    def _draw(self, fill: _Fill, path: Path, predict: str) -> Tensor:
         if self.shift != 1:
-            return super()._fill_times(blank, path, low, high, source)
-        # The default of every training step, so it is one launch.
+            return fill("uniform_")
+        low, high = self._bounds(path, predict)
         if path.noise_level(0.0):
             low, high = 1 - high, 1 - low
-        return blank.uniform_(low, high, **source)
+        return fill("uniform_", low, high)
+
+    def times(self, draws: Tensor, path: Path, predict: str) -> Coefficient:
+        return Affine(draws) if self.shift == 1 else super().times(draws, path, predict)
 
 
+@record_type
+@dataclass(frozen=True)
+class UniformOfSeeds(TimeSampler):
+    """Uniform levels from random int64s, one of which can also seed the noise."""
+
+    def _draw(self, fill: _Fill, path: Path, predict: str) -> Tensor:
+        return random_seeds(fill.shape, fill.device, fill.generator)
+
+    def _level(self, draws: Coefficient) -> Coefficient:
+        return 0.5 + 2.0**-64 * draws
+
+
+@record_type
 @dataclass(frozen=True)
 class Stratified(TimeSampler):
     """One uniform level in each of n equal intervals, in random order."""
 
-    def _levels(self, blank: Tensor, source: dict[str, Any]) -> Tensor:
-        count = blank.numel()
-        strata = torch.randperm(count, device=blank.device, **source).view(blank.shape)
-        return blank.uniform_(**source).add_(strata).div_(count)
+    def _draw(self, fill: _Fill, path: Path, predict: str) -> Tensor:
+        before_torch_draws()
+        count = math.prod(fill.shape)
+        strata = torch.randperm(count, device=fill.device, **fill.options).view(fill.shape)
+        return fill("uniform_").add_(strata).div_(count)
 
 
+@record_type
 @dataclass(frozen=True)
 class LogitNormal(TimeSampler):
     """level = sigmoid(mean + std · n), for a standard normal n."""
@@ -157,10 +207,14 @@ class LogitNormal(TimeSampler):
         check_number("mean", self.mean)
         check_number("std", self.std, above=0)
 
-    def _levels(self, blank: Tensor, source: dict[str, Any]) -> Tensor:
-        return blank.normal_(self.mean, self.std, **source).sigmoid_()
+    def _draw(self, fill: _Fill, path: Path, predict: str) -> Tensor:
+        return fill("normal_", self.mean, self.std)
+
+    def _level(self, draws: Coefficient) -> Coefficient:
+        return cf.reciprocal(1.0 + cf.exp(-draws))
 
 
+@record_type
 @dataclass(frozen=True)
 class Mode(TimeSampler):
     """SD3's level = 1 − u − scale (cos²(πu/2) − 1 + u), for a uniform u."""
@@ -172,12 +226,15 @@ class Mode(TimeSampler):
         # Outside these bounds the map is not monotonic.
         check_number("scale", self.scale, -1, 2 / (math.pi - 2))
 
-    def _levels(self, blank: Tensor, source: dict[str, Any]) -> Tensor:
-        u = blank.uniform_(**source)
-        wave = (math.pi * u).cos_().mul_(-0.5 * self.scale)
-        return wave.sub_(u, alpha=1 + self.scale).add_(1 + 0.5 * self.scale)
+    def _draw(self, fill: _Fill, path: Path, predict: str) -> Tensor:
+        return fill("uniform_")
+
+    def _level(self, draws: Coefficient) -> Coefficient:
+        wave = 0.5 * self.scale * (1.0 - cf.sin_pi(0.5 - draws))
+        return 1.0 - (1.0 + self.scale) * draws + wave
 
 
+@record_type
 @dataclass(frozen=True)
 class Beta(TimeSampler):
     """Levels from Beta(a, b). The default is that of pi0."""
@@ -190,13 +247,18 @@ class Beta(TimeSampler):
         check_number("a", self.a, above=0)
         check_number("b", self.b, above=0)
 
-    def _levels(self, blank: Tensor, source: dict[str, Any]) -> Tensor:
+    def _draw(self, fill: _Fill, path: Path, predict: str) -> Tensor:
         if self.b == 1:
-            return blank.uniform_(**source).pow_(1 / self.a)
+            return fill("uniform_")
 
         def log_gamma(shape: float) -> Tensor:
             """As Gamma(shape + 1) · u^(1/shape), since a draw of a small shape underflows."""
-            larger = torch._standard_gamma(torch.full_like(blank, shape + 1), **source)
-            return larger.log_().sub_(blank.exponential_(**source), alpha=1 / shape)
+            shapes = torch.full(fill.shape, shape + 1, dtype=torch.float32, device=fill.device)
+            larger = standard_gamma(shapes, **fill.options)
+            return larger.log_().sub_(fill("exponential_"), alpha=1 / shape)
 
+        before_torch_draws()
         return torch.sigmoid(log_gamma(self.a) - log_gamma(self.b))
+
+    def _level(self, draws: Coefficient) -> Coefficient:
+        return cf.power(draws, 1 / self.a) if self.b == 1 else draws

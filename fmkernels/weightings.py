@@ -4,9 +4,10 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from fmkernels import coefficients as cf
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Coefficient
+from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import check_number
-from fmkernels.ops import Coefficient
 from fmkernels.paths import Schedule
 from fmkernels.predictions import conversion
 
@@ -17,6 +18,7 @@ class Weighting(ABC):
         """The weight at these noise levels, for an error measured in `space`."""
 
 
+@record_type
 @dataclass(frozen=True)
 class SD3Weighting(Weighting):
     """level⁻², with the level held above `floor`, the least in SD3's own table."""
@@ -31,6 +33,7 @@ class SD3Weighting(Weighting):
         return inverse * inverse
 
 
+@record_type
 @dataclass(frozen=True)
 class CosMapWeighting(Weighting):
     """2 / (π (1 − 2 level + 2 level²))."""
@@ -39,6 +42,7 @@ class CosMapWeighting(Weighting):
         return cf.reciprocal(0.5 - level * (1.0 - level)) * (1 / math.pi)
 
 
+@record_type
 @dataclass(frozen=True)
 class MinSNRWeighting(Weighting):
     """min(SNR, gamma) on the squared error in data space, expressed in the loss's own space."""

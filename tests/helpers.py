@@ -6,7 +6,7 @@ import os
 import torch
 
 import fmkernels as fm
-from fmkernels.backends import selection
+from fmkernels._runtime.context import context
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 KINDS = ["velocity", "data", "noise", "score"]
@@ -22,7 +22,7 @@ def assert_rounded_once(actual, exact, scale=8.0):
     """`actual` is `exact` rounded to its dtype, but for arithmetic on terms of size `scale`."""
     info = torch.finfo(actual.dtype)
     # Triton's interpreter truncates to bfloat16.
-    truncates = selection.name == "triton" and "TRITON_INTERPRET" in os.environ
+    truncates = context.backend == "triton" and "TRITON_INTERPRET" in os.environ
     units = 1.0 if truncates and actual.dtype == torch.bfloat16 else 0.5
     arithmetic = scale * (2**-52 if actual.dtype == torch.float64 else 2**-23)
     torch.testing.assert_close(
@@ -35,35 +35,6 @@ def assert_near(actual, exact, tolerance=2e-6):
     assert actual.shape == exact.shape
     error = (actual.double() - exact.double()).abs().max()
     assert error <= tolerance * exact.abs().max(), f"{error:.3g} against {exact.abs().max():.3g}"
-
-
-def random_shape(rng, most=6000):
-    while True:
-        shape = [
-            rng.choice([1, 2, 3, 4, 7, 16, 33, 64, 130, 601, 2500])
-            for _ in range(rng.randint(0, 5))
-        ]
-        if math.prod(shape) <= most:
-            return shape
-
-
-def random_layout(rng, values):
-    """The same values with permuted, padded or skipping strides. NaN fills the gaps."""
-    if rng.random() < 0.4 or values.ndim == 0:
-        return values
-    order = list(range(values.ndim))
-    if rng.random() < 0.5:
-        rng.shuffle(order)
-    ordered = values.permute(order)
-    cuts = [(rng.choice([0, 0, 1, 5]), rng.choice([1, 1, 1, 2])) for _ in order]
-    sizes = [start + step * size for size, (start, step) in zip(ordered.shape, cuts)]
-    room = values.new_full(sizes, math.nan if values.is_floating_point() else 1)
-    view = room[tuple(slice(start, None, step) for start, step in cuts)].copy_(ordered)
-    return view.permute([order.index(axis) for axis in range(values.ndim)])
-
-
-def random_leading_shape(rng, shape):
-    return rng.choice([[], shape[:1], shape[:2], [rng.choice([1, size]) for size in shape]])
 
 
 def _vp_alpha(t):

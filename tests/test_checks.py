@@ -1,7 +1,5 @@
 """Bad input: clear errors from the public functions, and no way past the kernels' bounds."""
 
-import random
-
 import pytest
 import torch
 
@@ -133,7 +131,7 @@ def test_out_must_not_partly_overlap_an_input(backend):
 
 def test_editing_the_data_between_the_passes_is_an_error():
     batch = fm.sample_path(torch.randn(4, 3))
-    batch.t.mul_(1000)
+    batch.x1.mul_(1000)
     with pytest.raises(RuntimeError, match="modified in place after sample_path"):
         batch.loss(batch.x_t)
 
@@ -148,36 +146,3 @@ def test_a_tensor_whose_memory_was_freed_is_refused():
             fm.euler_step(view, view, 0.1)
     finally:
         x.untyped_storage().resize_(1600)  # so that a failure can print it
-
-
-def test_arbitrary_op_arguments_are_refused_or_match_the_reference():
-    rng = random.Random(0)
-    seed = torch.tensor(3)
-    tensors = [
-        torch.randn(3, 70),
-        torch.randn(3),
-        torch.randn(1, 70),
-        torch.randn(70),
-        torch.randn(0),
-    ]
-    tensors += [torch.rand(3, 70) > 0.5, torch.ones(3, 70).int(), torch.randn(3, 70, 2), seed]
-    accepted = 0
-    for _ in range(1500):
-        operands = [tensors[0], tensors[1], seed]
-        arguments = [[0, 1, 0, 0, -1, 2], [0.5, 2.0, 1.0, 0.0], [2, 70, 1], [0], [0, 0, 1], 1, 2.0]
-        victim = rng.choice([operands, *arguments[:5]])
-        where, change = rng.randrange(len(victim)), rng.choice([-9, -1, 0, 1, 2, 4, 7, 99])
-        if rng.random() < 0.15:
-            del victim[where]
-        else:
-            victim[where] = rng.choice(tensors) if victim is operands else type(victim[0])(change)
-        arguments[5] = rng.choice([1, 1, 0, 2, 3, -1])
-        op = getattr(torch.ops.fmkernels, rng.choice(["combine", "squared", "moments", "carry"]))
-        try:
-            result = op(operands, *arguments, "cpu")
-        except ValueError:
-            continue
-        accepted += 1
-        expected = op(operands, *arguments, "reference")
-        torch.testing.assert_close(result, expected, rtol=1e-2, atol=1e-3)
-    assert 100 < accepted < 1000

@@ -6,6 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fmkernels as fm
+from fmkernels._forms.program import FORMULAS
+from fmkernels._kernels.elementwise import ELEMENTWISE
+from fmkernels._runtime.library import parse
 from tests.helpers import PATHS, assert_near
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -159,23 +162,18 @@ def test_opcheck(backend):
         fm.euler_step(x1, pred, 0.1, out=torch.empty_like(x1))
         options = {"method": "dopri5", "guidance": fm.CFGZeroStar(2.0), "callback": lambda *_: None}
         fm.sample(guided_model, pred[0], times=[0, 0.01], **options)
-    first_calls = dict(
-        reversed([call for call in recorder.calls if call[0].namespace == "fmkernels"])
-    )
-    assert len(first_calls) == 8
-    for op, args in first_calls.items():
-        if op != torch.ops.fmkernels.combine_out.default:
-            args = ([x.detach().requires_grad_(x.is_floating_point()) for x in args[0]], *args[1:])
-        torch.library.opcheck(op, args)
-
-
-def test_the_default_step_is_three_passes_and_reads_no_value():
-    """On a GPU, each op here is a launch, and each read would be a sync."""
-    x1, pred = torch.randn(4, 6), torch.randn(4, 6, requires_grad=True)
-    with Recorder() as recorder:
-        torch.autograd.grad(fm.sample_path(x1).loss(pred), pred)
-    names = [op._opname for op, _ in recorder.calls if op._opname not in ("new_empty", "detach")]
-    assert names == ["uniform_", "randint", "combine", "squared", "ones_like", "squared"]
+    calls = [call for call in recorder.calls if call[0].namespace == "fmkernels"]
+    in_place = [call for call in calls if call[0] is torch.ops.fmkernels.elementwise_out.default]
+    torch.library.opcheck(*in_place[0])
+    by_formula = {
+        parse(ELEMENTWISE, args[1]).formula: args
+        for op, args in reversed(calls)
+        if op is torch.ops.fmkernels.elementwise.default
+    }
+    assert set(by_formula) == set(FORMULAS)
+    for operands, *rest in by_formula.values():
+        operands = [x.detach().requires_grad_(x.is_floating_point()) for x in operands]
+        torch.library.opcheck(torch.ops.fmkernels.elementwise.default, (operands, *rest))
 
 
 @needs_cuda

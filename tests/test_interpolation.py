@@ -5,13 +5,11 @@ import pytest
 import torch
 
 import fmkernels as fm
+from fmkernels._runtime.examples import random_layout, random_leading_shape, random_shape
 from tests.helpers import (
     DTYPES,
     assert_rounded_once,
     lead,
-    random_layout,
-    random_leading_shape,
-    random_shape,
 )
 
 
@@ -94,6 +92,7 @@ def test_channels_last_and_chunks_are_read_in_place(backend):
     t = torch.rand(2)
     assert check_interpolation(x0, x1, t).is_contiguous(memory_format=torch.channels_last)
     if backend == "cpu":
+        fm.interpolate(x0, x1, t)  # which makes the plan
         with torch.profiler.profile(profile_memory=True) as profile:
             fm.interpolate(x0, x1, t)
         allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
@@ -123,3 +122,13 @@ def test_meta_tensors():
     batch = fm.sample_path(x1)
     assert batch.x_t.shape == (4, 3)
     assert batch.loss(batch.x_t).is_meta
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_outputs_that_bypass_the_cache(instruction_set, dtype):
+    x, v = torch.randn(2, 3, 1_300_001).to(dtype)
+    dt = torch.tensor([0.25, 0.5, 1.0])
+    exact = (x.double() + dt[:, None] * v.double()).to(dtype)
+    # The allocator comes to reuse pages, and only those are written past the cache.
+    for _ in range(4):
+        assert torch.equal(fm.euler_step(x, v, dt), exact)

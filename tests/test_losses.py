@@ -4,14 +4,12 @@ import pytest
 import torch
 
 import fmkernels as fm
+from fmkernels._runtime.examples import random_layout, random_leading_shape, random_shape
 from tests.helpers import (
     DTYPES,
     assert_near,
     assert_rounded_once,
     lead,
-    random_layout,
-    random_leading_shape,
-    random_shape,
 )
 
 

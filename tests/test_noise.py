@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fmkernels as fm
-from fmkernels.backends.reference_noise import philox
+from fmkernels._kernels.elementwise.reference_noise import philox
 
 # Counter, key and output, from the test vectors of Random123.
 KNOWN_ANSWERS = [

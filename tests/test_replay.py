@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fmkernels as fm
-from fmkernels.sampling.sampler import METHODS
+from fmkernels.sampling.methods import METHODS
 
 
 def assert_replayed(model, x0, **options):
@@ -13,7 +13,7 @@ def assert_replayed(model, x0, **options):
         torch.testing.assert_close(fm.sample(model, x0, **options), direct)
 
 
-@pytest.mark.parametrize("method", METHODS[:-1])
+@pytest.mark.parametrize("method", list(METHODS)[:-1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_outputs_of_any_layout_and_dtype(method, dtype):
     x0 = torch.randn(4, 6).to(dtype)

@@ -11,10 +11,10 @@ import tempfile
 
 import torch
 import triton
+from fmkernels.backends import triton as backend
 from triton.backends.compiler import GPUTarget
 
 import fmkernels as fm
-from fmkernels.backends import triton as backend
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

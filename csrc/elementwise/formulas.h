@@ -1,4 +1,5 @@
-// What each op makes of its forms. fmkernels/backends/reference.py is the specification.
+// What each op makes of its forms. fmkernels/_kernels/elementwise/reference.py is the
+// specification.
 #pragma once
 
 #include "elementwise/block.h"
@@ -63,14 +64,14 @@ struct Huber {
 
 template <class Penalty>
 struct Loss {
-  enum Form { kResidual, kWeight, kMask, kConstant, kDerivative, kUpstream };
+  enum Form { kResidual, kWeight, kMask, kConstant, kScale, kDerivative };
   enum Result { kValue, kGradient };
 
   // What holds for a whole tile. Forms that are constant on it make one gain for each result.
   template <class T>
   struct Notes {
     explicit Notes(const Tile<T>& tile) {
-      for (int form : {kWeight, kUpstream, kMask, kDerivative}) {
+      for (int form : {kWeight, kScale, kMask, kDerivative}) {
         const TileForm<T>& terms = tile.forms[form];
         gains[kValue] = gains[kGradient];
         if (terms.begin != terms.end || (form == kMask && terms.constant == 0)) {

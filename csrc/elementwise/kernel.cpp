@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "elementwise/formulas.h"
+#include "elementwise/prelude.h"
 #include "elementwise/staging.h"
 #include "instruction_sets.h"
 #include "runtime/fresh_pages.h"
@@ -239,6 +240,19 @@ void run_tiles(const Pass& pass, const Arguments& arguments, double* tile_sums) 
 }
 
 }  // namespace
+
+void FM_ISA::run_prelude(const Prelude& prelude, char* const* buffers, const double* numbers,
+                         int threads) {
+  const int64_t chunks = (prelude.elements + kChunk - 1) / kChunk;
+  if (threads < 2 || prelude.elements < kElementsPerThread) {
+    return run_chunks(prelude, buffers, numbers, 0, chunks);
+  }
+#pragma omp parallel num_threads(threads)
+  {
+    const int thread = omp_get_thread_num(), team = omp_get_num_threads();
+    run_chunks(prelude, buffers, numbers, chunks * thread / team, chunks * (thread + 1) / team);
+  }
+}
 
 void FM_ISA::run_elementwise(const Pass& pass, const Arguments& arguments) {
   const bool sums_tiles = pass.has_sums && !pass.tile_holds_groups;

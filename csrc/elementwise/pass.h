@@ -1,15 +1,17 @@
-// How one fused pass walks memory. A pass depends on shapes, strides and dtypes but not on data,
-// so it is made once and run many times, by any instruction set.
+// How one fused pass walks memory. That depends on shapes, strides and dtypes but not on data,
+// so it is worked out once and run many times, by any instruction set.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <vector>
 
+#include "runtime/arithmetic.h"
+
 namespace fm {
 
-// Both orders match fmkernels/backends/call.py.
-enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat64, kBool, kNoise };
+// Both orders match fmkernels/_forms/program.py.
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat64, kBool, kInt64, kNoise };
 enum class Formula { kCombine, kSquared, kAbsolute, kHuber, kMoments, kScaledError, kCarry };
 
 constexpr int kMaxArrays = 40;
@@ -24,7 +26,7 @@ constexpr int kMinTile = 512;
 constexpr int64_t kElementsPerThread = 16384;
 
 constexpr int element_size(Dtype dtype) {
-  constexpr int kSizes[] = {4, 2, 2, 8, 1, 0};
+  constexpr int kSizes[] = {4, 2, 2, 8, 1, 8, 0};
   return kSizes[static_cast<int>(dtype)];
 }
 
@@ -98,6 +100,22 @@ struct Pass {
   void choose_tile();
   void choose_access(Array& array) const;
   std::vector<int64_t> tile_offsets(const Array& array, int last_axis) const;
+};
+
+// Computes coefficients from small operands, in double, ahead of the pass that reads them.
+// Its values are the loaded operands, then the call's numbers, then the instructions' results.
+struct Prelude {
+  struct Port {
+    int buffer;  // its place among the call's operands, outputs and scratch buffers
+    Dtype dtype;
+    std::vector<int64_t> strides;
+    int value;  // that it stores
+  };
+  std::vector<int64_t> sizes;
+  int64_t elements;
+  std::vector<Port> loads, stores;
+  int numbers;
+  std::vector<Instruction> instructions;
 };
 
 // What changes from one run of a pass to the next.

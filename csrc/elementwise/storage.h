@@ -21,6 +21,7 @@ FM_INLINE auto with_type(Dtype dtype, char* data, Action action) {
   if (dtype == Dtype::kBfloat16) return action(reinterpret_cast<Bfloat16*>(data));
   if (dtype == Dtype::kFloat16) return action(reinterpret_cast<Float16*>(data));
   if (dtype == Dtype::kFloat64) return action(reinterpret_cast<double*>(data));
+  if (dtype == Dtype::kInt64) return action(reinterpret_cast<int64_t*>(data));
   return action(reinterpret_cast<uint8_t*>(data));
 }
 
@@ -29,6 +30,7 @@ constexpr Dtype kDtypeOf = std::is_same_v<T, float> ? Dtype::kFloat32 : Dtype::k
 
 FM_INLINE float read(const float* from) { return *from; }
 FM_INLINE double read(const double* from) { return *from; }
+FM_INLINE double read(const int64_t* from) { return *from; }
 FM_INLINE float read(const uint8_t* from) { return *from != 0; }
 FM_INLINE float read(const Float16* from) { return from_float16(Shorts{from->bits})[0]; }
 FM_INLINE float read(const Bfloat16* from) {
@@ -49,7 +51,7 @@ FM_INLINE void write(Stored* to, T value) {
 
 template <class T, class Stored>
 FM_INLINE Vec<T> read_vector(const Stored* from) {
-  if constexpr (std::is_floating_point_v<Stored>) {
+  if constexpr (std::is_floating_point_v<Stored> || std::is_same_v<Stored, int64_t>) {
     return __builtin_convertvector(load<Vec<Stored, kLanes<T>>>(from), Vec<T>);
   } else if constexpr (std::is_same_v<T, double>) {
     Vec<T> value{};
@@ -123,7 +125,7 @@ struct Stream {
 // rare conversions out of the inner loop.
 template <class T>
 constexpr bool streams_directly(Dtype dtype) {
-  return (dtype == Dtype::kFloat64) == std::is_same_v<T, double>;
+  return dtype != Dtype::kInt64 && (dtype == Dtype::kFloat64) == std::is_same_v<T, double>;
 }
 
 template <class T, class Action>

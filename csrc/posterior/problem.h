@@ -1,5 +1,5 @@
 // The softmax-weighted mean of a few-dimensional data set, for each of many queries.
-// fmkernels/backends/posterior.py is the specification.
+// fmkernels/_kernels/posterior/reference.py is the specification.
 #pragma once
 
 #include <cstdint>

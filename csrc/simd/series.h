@@ -26,6 +26,14 @@ constexpr std::array<double, Terms> logarithm_series() {
   return series;
 }
 
+// Taylor coefficients of (e^x - 1) / x.
+template <int Terms>
+constexpr std::array<double, Terms> exponential_series() {
+  std::array<double, Terms> series{1};
+  for (int k = 1; k < Terms; ++k) series[k] = series[k - 1] / (k + 1);
+  return series;
+}
+
 // Taylor coefficients of 2^x.
 template <int Terms>
 constexpr std::array<double, Terms> power_of_two_series() {

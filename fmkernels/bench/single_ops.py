@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
-from torch.utils._pytree import tree_leaves
 
 import fmkernels as fm
+from fmkernels._runtime.torch_private import tree_leaves
 from fmkernels.bench.workload import Case, Run, Workload, four_ways, in_float64, per_sample
 
 

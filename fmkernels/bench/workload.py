@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from fmkernels._runtime.torch_private import tree_leaves
 
 LAYOUTS = ("contiguous", "channels_last", "sliced")
 OURS = "ours"

@@ -76,4 +76,4 @@ def paired_source(
         x1.shape[:1],
     ):
         raise ValueError(f"coupling must return {len(x1)} int64 indices into x0")
-    return x0.index_select(0, indices)
+    return x0.index_select(0, indices.to(x0.device))

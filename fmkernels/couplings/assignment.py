@@ -5,9 +5,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fmkernels import _C
+from fmkernels._kernels.assignment import LARGEST, assign
+from fmkernels._runtime.library import host_routine
 from fmkernels.checks import arithmetic_dtype, check_data, check_finite
-from fmkernels.ops import opaque_op
 
 # The solver's share of the promised 1e-6. The rest is for the rounding of a cost matrix.
 SOLVER_TOLERANCE = 2e-7
@@ -28,13 +28,11 @@ def linear_assignment(cost: Tensor) -> Tensor:
 
 
 def check_size(name: str, size: int) -> None:
-    if size > _C.LARGEST_ASSIGNMENT:
-        raise ValueError(
-            f"{name} has {size} rows to pair, past the limit of {_C.LARGEST_ASSIGNMENT}"
-        )
+    if size > LARGEST:
+        raise ValueError(f"{name} has {size} rows to pair, past the limit of {LARGEST}")
 
 
-@opaque_op("linear_assignment", lambda cost: cost.new_empty(cost.shape[:-1], dtype=torch.int64))
+@host_routine("linear_assignment", lambda cost: cost.new_empty(cost.shape[:-1], dtype=torch.int64))
 def _linear_assignment(cost: Tensor) -> Tensor:
     size = cost.shape[-1]
     if size < 2 or cost.numel() == 0:
@@ -52,5 +50,5 @@ def solve(
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """Columns and totals for `[B, n, n]`. Each total plus its offset is within the tolerance."""
     dtype = arithmetic_dtype(costs.dtype) if costs.is_floating_point() else torch.float64
-    matrices = costs.to("cpu", dtype).contiguous().numpy(force=True)
-    return _C.assign(matrices, offsets, SOLVER_TOLERANCE, torch.get_num_threads())
+    columns, totals = assign(costs.to(dtype), torch.from_numpy(offsets), SOLVER_TOLERANCE)
+    return columns.numpy(), totals.numpy()

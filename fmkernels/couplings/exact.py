@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fmkernels._runtime.library import host_routine
 from fmkernels.checks import check_data, check_data_like, check_finite
 from fmkernels.couplings.assignment import SOLVER_TOLERANCE, check_size, solve
 from fmkernels.couplings.distances import has_exact_float32_products, squared_distances
-from fmkernels.ops import opaque_op
 
 _ROUNDING_TOLERANCE = 1e-6 - SOLVER_TOLERANCE
 # Below this, a float64 product costs little, and totals are often too small for a float32 one.
@@ -68,7 +68,7 @@ def _check_labels(name: str, labels: Tensor, x: Tensor) -> None:
         raise ValueError(f"{name} must have shape [{len(x)}], got {list(labels.shape)}")
 
 
-@opaque_op(
+@host_routine(
     "ot_permutation",
     lambda x0, x1, labels, source_labels, axes: x1.new_empty(x1.shape[:axes], dtype=torch.int64),
 )

@@ -10,10 +10,10 @@ import math
 import torch
 from torch import Tensor
 
+from fmkernels._runtime.library import host_routine
 from fmkernels.checks import arithmetic_dtype, check_count, check_data, check_number
 from fmkernels.couplings.assignment import check_size
 from fmkernels.couplings.distances import squared_distances
-from fmkernels.ops import opaque_op
 
 _STAGE_RATIO = 4.0
 _STAGE_TOLERANCE = 0.02
@@ -56,7 +56,7 @@ def _blank_plan(x0: Tensor, x1: Tensor, *options: float) -> Tensor:
     return x0.new_empty(x0.shape[0], x1.shape[0], dtype=dtype)
 
 
-@opaque_op("sinkhorn_plan", _blank_plan)
+@host_routine("sinkhorn_plan", _blank_plan)
 def _sinkhorn_plan(
     x0: Tensor, x1: Tensor, reg: float, tolerance: float, max_iterations: int
 ) -> Tensor:

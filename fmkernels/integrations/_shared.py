@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmkernels import ops
-from fmkernels.interpolation import lower_interpolation
 from fmkernels.noise import Noise
 from fmkernels.paths import Path
+from fmkernels.training.interpolation import interpolated
+from fmkernels.training.path_point import PathInputs
 
 
 def promoted(*values: Any) -> torch.dtype | None:
@@ -28,8 +28,7 @@ def point_and_velocity(
     path: Path,
     noise: Tensor | Noise | None = None,
 ) -> Sequence[Tensor]:
-    dtype = promoted(x1, x0, t)
-    return ops.run(*lower_interpolation(x0, x1, t, path, noise, None, "velocity", dtype, dtype))
+    return interpolated(PathInputs(x0, x1, t, path, noise), "velocity", promoted(x1, x0, t))
 
 
 def overrides(instance: object, names: Sequence[str], module: str) -> bool:

@@ -1,5 +1,6 @@
 """diffusers' flow matching Euler scheduler with a fused step. Grids and settings are inherited."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import diffusers
@@ -11,8 +12,13 @@ from diffusers.schedulers.scheduling_flow_match_euler_discrete import (
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from fmkernels import coefficients as cf
-from fmkernels import ops
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Coefficient, Form
+from fmkernels._forms.lowering import Pass
+from fmkernels._forms.program import Output
+from fmkernels._kernels.elementwise import combine, evaluate
+from fmkernels._runtime.context import is_readable
+from fmkernels._runtime.plans import planned
 from fmkernels.checks import arithmetic_dtype, as_coefficient, check_data, check_data_like
 from fmkernels.noise import Noise, noise_like
 
@@ -65,16 +71,14 @@ class FlowMatchEulerDiscreteScheduler(diffusers.FlowMatchEulerDiscreteScheduler)
             levels = self._token_sigmas(per_token_timesteps)
         elif remaining < 0:
             raise IndexError("the scheduler has taken all its steps; call set_timesteps first")
-        elif ops.is_readable(sigmas):
+        elif is_readable(sigmas, sample):
             levels = sigmas.float().numpy()[index : index + 2].tolist()
         else:
             levels = sigmas[index], sigmas[index + 1]
         if self._internal_dict["stochastic_sampling"]:
             noise = _noise(sample, generator)
         per_token = per_token_timesteps is not None
-        result, *kept = ops.run(
-            *_lower_step(sample, model_output, exact, *levels, noise, per_token)
-        )
+        result, *kept = _step(sample, model_output, exact, *levels, noise, per_token)
         self._exact = kept[0].detach() if kept and remaining else None
         self._step_index = index + 1
         return (
@@ -112,8 +116,8 @@ def _noise(sample: Tensor, generator: Any) -> Tensor | Noise:
     return randn_tensor(sample.shape, generator, sample.device, torch.float32)
 
 
-@ops.memoized
-def _lower_step(
+@planned
+def _step(
     sample: Tensor,
     model_output: Tensor,
     exact: Tensor | None,
@@ -121,14 +125,14 @@ def _lower_step(
     next_sigma: float | Tensor,
     noise: Tensor | Noise | None,
     per_token: bool,
-) -> ops.Lowered:
+) -> Sequence[Tensor]:
     """The result, and after a half-precision one the same in float32."""
     check_data("sample", sample)
     check_data_like("model_output", model_output, "sample", sample)
     name = "per_token_timesteps" if per_token else "sigmas"
     now, then = as_coefficient(name, sigma, sample), as_coefficient(name, next_sigma, sample)
-    gain: ops.Coefficient = 1.0
-    rest: ops.Form = [(now - then if per_token else then - now, model_output)]
+    gain: Coefficient = 1.0
+    rest: Form = [(now - then if per_token else then - now, model_output)]
     if noise is not None:
         gain = 1.0 - then
         rest = [(-gain * now, model_output), (then, noise)]
@@ -138,8 +142,8 @@ def _lower_step(
     dtypes = [dtype] if dtype is exact_dtype else [dtype, exact_dtype]
     if exact is None or (exact.shape, exact.device) != (sample.shape, sample.device):
         form = cf.plus(rest, gain, [(1.0, sample)])
-        return ops.combination(sample, (form, dtype, *dtypes[1:]))
+        return combine(sample, *[(form, dtype) for dtype in dtypes])
     # The lead's dtype is the one that the state was rounded to.
     lead = sample if sample.dtype is dtype else model_output
-    forms: list[ops.Form] = [[(1.0, sample)], [(1.0, exact)], [(gain, None)], rest]
-    return ops.lower("carry", lead, forms, [n for dtype in dtypes for n in ops.stored(0, dtype)])
+    forms: list[Form] = [[(1.0, sample)], [(1.0, exact)], [(gain, None)], rest]
+    return evaluate(Pass("carry", lead, forms, [Output(0, dtype) for dtype in dtypes]))

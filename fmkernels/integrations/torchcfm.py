@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import fmkernels as fm
-from fmkernels import coefficients as cf
-from fmkernels import ops
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Coefficient
+from fmkernels._forms.program import aligned
+from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import check_choice, check_data, check_number
 from fmkernels.couplings import draw_from_rows
 from fmkernels.couplings.distances import squared_distances
@@ -38,7 +40,7 @@ _HOOKS = (
 
 def pad_t_like_x(t: Any, x: Tensor) -> Any:
     """`t` with axes of size 1 added, so that it broadcasts over the samples of `x`."""
-    return ops.aligned(t.flatten(), x.ndim) if isinstance(t, Tensor) else t
+    return aligned(t.flatten(), x.ndim) if isinstance(t, Tensor) else t
 
 
 def _per_sample(t: Any, x: Tensor) -> Any:
@@ -270,10 +272,11 @@ class ExactOptimalTransportConditionalFlowMatcher(_PairedFlowMatcher):
         self.ot_sampler = OTPlanSampler("exact")
 
 
+@record_type
 class _PinnedBridge(fm.BrownianBridge):
     """At the two ends, which half-precision times reach, the noise has no part in the velocity."""
 
-    def schedule(self, t: ops.Coefficient) -> Schedule:
+    def schedule(self, t: Coefficient) -> Schedule:
         s = super().schedule(t)
         return replace(s, gamma_dot=s.gamma_dot * cf.positive(s.gamma - 1e-17 * self.sigma))
 

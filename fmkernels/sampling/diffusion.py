@@ -1,6 +1,5 @@
 """The diffusion coefficient σ of dx = (u + σ² s/2) dt + σ dW."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -8,16 +7,19 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from fmkernels import coefficients as cf
-from fmkernels import ops
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Affine, Coefficient
+from fmkernels._runtime.arithmetic import as_float
+from fmkernels._runtime.context import is_readable
+from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import as_coefficient, check_choice, check_number
-from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import Schedule
 from fmkernels.predictions import conversion, total_noise_scale
 
 SIT_FORMS = ("constant", "sbdm", "sigma", "linear", "decreasing", "increasing-decreasing")
 
 
+@record_type
 @dataclass(frozen=True)
 class SiTDiffusion:
     """One of SiT's named forms w, for σ = √(2w). With ℓ the noise level, w is:
@@ -33,13 +35,9 @@ class SiTDiffusion:
         check_choice("diffusion", self.form, SIT_FORMS)
         check_number("norm", self.norm, 0)
 
-    @property
-    def memo_key(self) -> "SiTDiffusion":
-        return self
-
     def variance(self, level: Coefficient, schedule: Schedule) -> Coefficient:
         if self.form == "decreasing":
-            return 0.5 * cf.power(1.0 - self.norm * cf.cos(math.pi * level), 2)
+            return 0.5 * cf.power(1.0 - self.norm * cf.sin_pi(0.5 - level), 2)
         w: Coefficient = 1.0
         if self.form == "sbdm":
             w = cf.absolute(conversion("score", "velocity", schedule)[0])
@@ -48,7 +46,7 @@ class SiTDiffusion:
         elif self.form == "linear":
             w = level
         elif self.form == "increasing-decreasing":
-            w = cf.power(cf.sin(math.pi * level), 2)
+            w = cf.power(cf.sin_pi(level), 2)
         return 2.0 * self.norm * w
 
 
@@ -62,7 +60,7 @@ def checked_diffusion(diffusion: Diffusion | None) -> Diffusion | None:
     if diffusion is None or isinstance(diffusion, SiTDiffusion) or callable(diffusion):
         return diffusion
     check_number("diffusion", diffusion, 0)
-    return float(diffusion) or None
+    return as_float(diffusion) or None
 
 
 def variance_at(
@@ -72,11 +70,11 @@ def variance_at(
     if isinstance(diffusion, SiTDiffusion):
         return diffusion.variance(level, schedule)
     if not callable(diffusion):
-        return float(diffusion) ** 2
+        return as_float(diffusion) ** 2
     sigma = diffusion(
-        t.tensor() if isinstance(t, Affine) else torch.full((), t, dtype=torch.float64)
+        t.value() if isinstance(t, Affine) else torch.full((), t, dtype=torch.float64)
     )
-    if isinstance(sigma, Tensor) and sigma.ndim == 0 and ops.is_readable(sigma):
+    if isinstance(sigma, Tensor) and sigma.ndim == 0 and is_readable(sigma, like):
         sigma = sigma.item()
     coefficient = as_coefficient("diffusion(t)", sigma, like)
     return coefficient * coefficient

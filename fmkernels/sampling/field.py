@@ -1,43 +1,35 @@
-"""The engine under every solver. It turns a model call into linear forms, and forms into states.
+"""What a model's outputs mean: it turns them into linear forms, and forms into states.
 
 Nothing is computed between the two: conversion, guidance, the solver's update, fresh noise and the
 model's half-precision input all end up as coefficients of one pass.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from fmkernels import coefficients as cf
-from fmkernels import ops
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Affine, Coefficient, Form
+from fmkernels._forms.lowering import Pass, Stored
+from fmkernels._forms.program import Output
+from fmkernels._kernels.elementwise import combination, evaluate
+from fmkernels._runtime.plans import planned
+from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import arithmetic_dtype, check_choice, check_data_like
-from fmkernels.ops import Affine, Coefficient, Form
 from fmkernels.paths import Path, Schedule, check_path
 from fmkernels.predictions import PREDICTIONS, conversion
 from fmkernels.sampling.diffusion import Diffusion, checked_diffusion, variance_at
-from fmkernels.sampling.guidance import Guidance, Guided, branches_of, check_guidance
+from fmkernels.sampling.guidance import Guidance, check_guidance
 
-Model: TypeAlias = Callable[[Tensor, Tensor], Tensor | Guided]
+# A point in float32 or float64, and rounded as the model is given it. They may be one tensor.
+State: TypeAlias = tuple[Tensor, Tensor]
 
 # Times this close to 0 or 1 count as the end, and gains this large as a pole.
 _END = 1e-7
 POLE = 1e10
-
-
-class ScalarTimeModel(partial[Tensor]):
-    """A model that is given one scalar time for the whole batch, as torchdiffeq gives it."""
-
-
-@dataclass(slots=True)
-class State:
-    """A point in float32 or float64, and as the model is given it. They may be one tensor."""
-
-    exact: Tensor
-    rounded: Tensor
 
 
 @dataclass(slots=True)
@@ -57,106 +49,76 @@ class Prediction:
         return cf.plus([(gain * c, y) for c, y in self.form], state_gain, [(1.0, self.x)])
 
 
+@record_type
 class Field:
-    """A model with its path, guidance and diffusion, for states like `like`.
+    """A model's path, prediction type, guidance and diffusion, for states of one dtype.
 
     `kinds` lists the prediction types that the solver will ask for.
     """
 
     def __init__(
         self,
-        like: Tensor,
+        dtype: torch.dtype,
         path: Path,
         predict: str,
-        kinds: Sequence[str] = ("velocity",),
+        kinds: tuple[str, ...] = ("velocity",),
         guidance: Guidance | None = None,
         diffusion: Diffusion | None = None,
-        model: Model | None = None,
-        unguided: Model | None = None,
     ) -> None:
         check_path(path)
         check_choice("predict", predict, PREDICTIONS)
         if guidance is not None:
             check_guidance(guidance)
-        if unguided is not None and guidance is None:
-            raise ValueError("unguided needs guidance")
-        if unguided is not None:
-            check_model("unguided", unguided)
-        self.model, self.unguided = model, model if unguided is None else unguided
-        self.like, self.path, self.predict = like, path, predict
+        self.dtype, self.path, self.predict = dtype, path, predict
         self.guidance, self.diffusion = guidance, checked_diffusion(diffusion)
-        self.dtype, self.exact_dtype = like.dtype, arithmetic_dtype(like.dtype)
-        self.space = predict if guidance is None else guidance.working_space(predict)
-        kinds = kinds if self.diffusion is None else (*kinds, "score")
-        pairs = [(predict, self.space), *[(a, b) for a in (predict, self.space) for b in kinds]]
-        self._conversions = [(a, b) for a, b in pairs if a != b]
-        self.uses_schedule = len(self._conversions) > 0
-        self._memory: list[Tensor] = []
-        self._batch = () if isinstance(model, ScalarTimeModel) else like.shape[:1]
-        self._device = like.device
-        self._counts_versions = not (
-            torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
-        )
+        self.kinds = kinds if self.diffusion is None else (*kinds, "score")
 
-    def settings(self) -> Hashable:
-        """What decides the coefficients at a given time, or None if more than numbers do."""
-        guidance = () if self.guidance is None else self.guidance.memo_key
-        if self.path.memo_key is None or guidance is None or callable(self.diffusion):
-            return None
-        return self.path.memo_key, self.predict, guidance, self.diffusion
+    @property
+    def exact_dtype(self) -> torch.dtype:
+        return arithmetic_dtype(self.dtype)
 
-    def schedule(self, t: Coefficient) -> Schedule:
+    @property
+    def space(self) -> str:
+        return self.predict if self.guidance is None else self.guidance.working_space(self.predict)
+
+    @property
+    def uses_schedule(self) -> bool:
+        predict = self.predict
+        return self.space != predict or self.kinds.count(predict) < len(self.kinds)
+
+    def schedule(self, t: Coefficient, like: Tensor) -> Schedule:
         if not self.path.takes_numbers and not isinstance(t, Affine):
-            t = Affine(self.like.new_full((), t, dtype=self.exact_dtype))
+            t = Affine(like.new_full((), t, dtype=self.exact_dtype))
         return self.path.schedule(t)
 
-    def __call__(self, state: State, t: Coefficient) -> Prediction:
-        schedule = self.schedule(t) if self.uses_schedule else None
-        guided = 0.0 if self.guidance is None else self.guidance.applies_at(t)
-        output = self.call_model(guided, state.exact, state.rounded, t)
-        return self.interpret(
-            branches_of(output, self.guidance, guided), state.exact, schedule, guided
-        )
+    def guided_at(self, t: Coefficient) -> Coefficient:
+        """A flag."""
+        return 0.0 if self.guidance is None else self.guidance.applies_at(t)
 
-    def call_model(
-        self, guided: Coefficient, exact: Tensor, rounded: Tensor, t: Coefficient
-    ) -> Tensor | Guided:
-        model: Any = self.unguided if cf.is_zero(guided) else self.model
-        if isinstance(t, Affine):
-            times = t.tensor().to(self.exact_dtype).expand(self._batch).clone()
-        else:
-            times = torch.full(self._batch, t, dtype=self.exact_dtype, device=self._device)
-        if rounded is not exact or not self._counts_versions or exact.is_inference():
-            return model(rounded, times)
-        version = exact._version
-        output = model(exact, times)
-        if exact._version != version:
-            raise RuntimeError("the model modified x in place, and x is the sampler's state")
-        return output
-
-    def check_branches(self, branches: Sequence[Tensor], x: Tensor) -> None:
+    def interpret(
+        self, branches: Sequence[Tensor], x: Tensor, t: Coefficient, running: list[Tensor]
+    ) -> Prediction:
+        """The model's output at (x, t), after guidance, which keeps what it needs in `running`."""
         names = ("cond", "uncond") if len(branches) == 2 else ("the model's output",)
         for name, branch in zip(names, branches):
             check_data_like(name, branch, "x", x)
-
-    def interpret(
-        self, branches: Sequence[Tensor], x: Tensor, schedule: Schedule | None, guided: Coefficient
-    ) -> Prediction:
-        """The model's output at `x`, after guidance wherever the flag `guided` is set."""
-        self.check_branches(branches, x)
+        schedule = self.schedule(t, x) if self.uses_schedule else None
         predictions = [Prediction(self.predict, ((1.0, y),), x, schedule) for y in branches]
         if self.guidance is None or len(branches) == 1:
             return predictions[0]
         cond, uncond = predictions[0].to(self.space), predictions[1].to(self.space)
-        form = self.guidance.combine(cond, uncond, x, self._memory)
+        guided = self.guided_at(t)
+        form = cond if cf.is_zero(guided) else self.guidance.combine(cond, uncond, x, running)
         if isinstance(guided, Affine):
             form = cf.plus(cf.plus((), guided, form), 1.0 - guided, cond)
         return Prediction(self.space, form, x, schedule)
 
-    def variance(self, t: Coefficient, schedule: Schedule | None = None) -> Coefficient:
+    def variance(
+        self, t: Coefficient, like: Tensor, schedule: Schedule | None = None
+    ) -> Coefficient:
         assert self.diffusion is not None
         level = self.path.noise_level(t)
-        return variance_at(self.diffusion, t, level, schedule or self.schedule(t), self.like)
+        return variance_at(self.diffusion, t, level, schedule or self.schedule(t, like), like)
 
     def drift(self, prediction: Prediction, variance: Coefficient, step: Coefficient) -> Form:
         """u + σ² s/2, with the sign that keeps the marginals in the direction of `step`."""
@@ -164,59 +126,65 @@ class Field:
         return cf.plus(prediction.to("velocity"), gain, prediction.to("score"))
 
     def write(
-        self, lead: Tensor, form: Form, aside: Form | None = None, exact: bool = True
-    ) -> tuple[State, Tensor]:
-        """One pass: a new state, and `aside` at full precision (or else that state again).
+        self,
+        lead: Tensor,
+        form: Form,
+        exact: bool,
+        saved: Form | None = None,
+        carried: Sequence[Coefficient] = (),
+    ) -> tuple[State, Tensor | None, tuple[Any, ...]]:
+        """One pass: a new state, and `saved` and `carried` at full precision for later passes.
 
         Unless `exact` is set, a half-precision state is only written in half precision.
         """
         exact = exact and self.dtype is not self.exact_dtype
-        outputs = [(form, self.dtype, self.exact_dtype) if exact else (form, self.dtype)]
-        if aside is not None:
-            outputs.append((aside, self.exact_dtype))
-        tensors = self.run(*ops.combination(lead, *outputs))
-        return State(tensors[1] if exact else tensors[0], tensors[0]), tensors[-1]
+        outputs = [(form, self.dtype), (form, self.exact_dtype)] if exact else [(form, self.dtype)]
+        if saved is not None:
+            outputs.append((saved, self.exact_dtype))
+        dtype = time_dtype(lead)
+        stored = [Stored(c, dtype, c.factor.shape) for c in carried if isinstance(c, Affine)]
+        tensors = list(evaluate(combination(lead, outputs, stored)))
+        values = [tensors.pop() if isinstance(c, Affine) else c for c in carried[::-1]]
+        state = tensors[1] if exact else tensors[0], tensors[0]
+        return state, None if saved is None else tensors[-1], tuple(values[::-1])
 
-    def run(self, call: ops.Call, operands: list[Tensor]) -> Sequence[Tensor]:
-        return ops.run(call, operands)
-
-    def pole(self, t: Coefficient) -> Coefficient:
+    def pole(self, t: Coefficient, like: Tensor) -> Coefficient:
         """A flag: whether `t` is an end of the path at which a coefficient is unbounded."""
         path = self.path
         if not self.uses_schedule and (path.has_finite_velocity or not path.takes_numbers):
             return 0.0
         flag: Coefficient = 0.0
         for end, is_there in ((0.0, cf.positive(_END - t)), (1.0, cf.positive(t - (1 - _END)))):
-            if not cf.is_zero(is_there) and self._has_pole(end):
+            if not cf.is_zero(is_there) and self._has_pole(end, like):
                 flag = flag + is_there
         return flag
 
-    def _has_pole(self, end: float) -> bool:
+    def _has_pole(self, end: float, like: Tensor) -> bool:
         if not self.path.takes_numbers:
             return True  # the caller's own schedule could not be read without a sync
         level, s = self.path.noise_level(end), self.path.schedule(end)
-        gains = [gain for pair in self._conversions for gain in conversion(*pair, s)]
+        pairs = [(self.predict, self.space)]
+        pairs += [(a, b) for a in (self.predict, self.space) for b in self.kinds]
+        gains = [gain for pair in pairs for gain in conversion(*pair, s)]
         gains.append(s.alpha_dot)  # where that is unbounded, so is the velocity itself
         if self.diffusion is not None:
-            gains.append(variance_at(self.diffusion, end, level, s, self.like))
+            gains.append(variance_at(self.diffusion, end, level, s, like))
         return not all(isinstance(gain, Affine) or abs(gain) < POLE for gain in gains)
 
 
-def check_model(name: str, model: Any) -> None:
-    if not callable(model):
-        raise TypeError(f"{name} must be callable as {name}(x, t), got {type(model).__name__}")
-
-
-def initial_state(x: Tensor) -> State:
-    """A copy, since the model may keep what it is given."""
-    copy = x.clone()
-    return State(copy, copy)
+def time_dtype(like: Tensor) -> torch.dtype:
+    """Of times on a device. Step coefficients are differences of nearby times and of their logs."""
+    return torch.float32 if like.device.type == "mps" else torch.float64
 
 
 def restored(edited: Tensor, exact: Tensor) -> State:
     """The state after the caller has seen it: `exact` wherever `edited` is still its rounding."""
     if edited.dtype is arithmetic_dtype(edited.dtype):
-        return State(edited, edited)
+        return edited, edited
+    return _merged(edited, exact), edited
+
+
+@planned
+def _merged(edited: Tensor, exact: Tensor) -> Tensor:
     forms: list[Form] = [[(1.0, edited)], [(1.0, exact)], [], [(0.0, None)]]
-    (merged,) = ops.run(*ops.lower("carry", edited, forms, ops.stored(0, torch.float32)))
-    return State(merged, edited)
+    return evaluate(Pass("carry", edited, forms, [Output(0, torch.float32)]))[0]

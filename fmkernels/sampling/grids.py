@@ -5,16 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
-import torch
 from torch import Tensor
 
-from fmkernels import ops
+from fmkernels._runtime.context import is_readable
 from fmkernels.checks import check_count, check_number
-from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import LINEAR, Path, check_path
+from fmkernels.sampling.field import time_dtype
 from fmkernels.times import shift_level
+
+Times: TypeAlias = Sequence[float] | Sequence[Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +109,7 @@ def resolve_times(
     grid: Grid | None,
     start: float | None,
     default_steps: int,
-) -> Sequence[Coefficient]:
+) -> Times:
     """The times of a run: numbers, or scalar tensors where reading them would wait or retrace."""
     if times is None:
         if grid is not None and not isinstance(grid, Grid):
@@ -121,11 +122,9 @@ def resolve_times(
         raise ValueError("times must be a flat sequence of at least two times")
     if not isinstance(times, Tensor):
         return _checked([float(t) for t in times])
-    if ops.is_readable(times):
+    if is_readable(times, like):
         return _checked([float(t) for t in times.tolist()])
-    # Step coefficients are differences of nearby times and of their logarithms.
-    dtype = torch.float32 if like.device.type == "mps" else torch.float64
-    return [Affine(t) for t in times.to(like.device, dtype).unbind()]
+    return times.to(like.device, time_dtype(like)).unbind()
 
 
 def _checked(times: list[float]) -> list[float]:

@@ -2,15 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmkernels import coefficients as cf
-from fmkernels import ops
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Affine, Coefficient, Form
+from fmkernels._forms.lowering import Pass
+from fmkernels._forms.program import Output
+from fmkernels._kernels.elementwise import evaluate
+from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import (
     arithmetic_dtype,
     as_mask,
@@ -20,7 +24,6 @@ from fmkernels.checks import (
     check_interval,
     check_number,
 )
-from fmkernels.ops import Affine, Coefficient, Form
 from fmkernels.predictions import PREDICTIONS
 
 # The results of the "moments" formula, for forms p and q.
@@ -64,11 +67,6 @@ class Guidance(ABC):
     def working_space(self, predict: str) -> str:
         return self.space or predict
 
-    @property
-    def memo_key(self) -> Hashable:
-        """Identifies a rule whose coefficients depend on no tensor; None for any other."""
-        return None
-
     def applies_at(self, t: Coefficient) -> Coefficient:
         """A flag."""
         if self.scale == 1:
@@ -83,16 +81,17 @@ class Guidance(ABC):
     def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
         """The guided prediction. `memory` lasts for one run of the sampler."""
 
-    def _moments(self, like: Tensor, p: Form, q: Form, results: Sequence[int]) -> Sequence[Tensor]:
+    def _moments(self, like: Tensor, p: Form, q: Form, results: Sequence[int]) -> list[Affine]:
         """Sums over each sample, from one pass."""
         dtype = arithmetic_dtype(like.dtype)
         forms = [p, q] if self.mask is None else [p, q, [(1.0, as_mask(self.mask, like))]]
-        outputs: list[int] = []
-        for result in results:
-            outputs += (ops.stored if result == _Q_ITSELF else ops.summed)(result, dtype)
-        return ops.run(*ops.lower("moments", like, forms, outputs, min(like.ndim, 1)))
+        outputs = [Output(result, dtype, result != _Q_ITSELF) for result in results]
+        return [
+            Affine(x) for x in evaluate(Pass("moments", like, forms, outputs, min(like.ndim, 1)))
+        ]
 
 
+@record_type
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CFG(Guidance):
     """g = uncond + scale (cond − uncond), times rescale · std(cond) / std(g) + 1 − rescale."""
@@ -107,12 +106,6 @@ class CFG(Guidance):
         # Without norms, every space gives the same result.
         return super().working_space(predict) if self.rescale else predict
 
-    @property
-    def memo_key(self) -> Hashable:
-        if self.rescale or type(self) is not CFG:
-            return None
-        return CFG, self.scale, tuple(self.interval or ())
-
     def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
         guided = cf.plus(cf.plus((), self.scale, cond), 1.0 - self.scale, uncond)
         if not self.rescale:
@@ -122,14 +115,17 @@ class CFG(Guidance):
             count: Any = max(math.prod(like.shape[1:]), 1)
         else:
             count, p, q, pp, qq = self._moments(like, cond, guided, (_COUNT, _P, _Q, _PP, _QQ))
-            count = count.where(count != 0, 1)
-        cond_spread, spread = pp.addcmul(p, p / count, value=-1), qq.addcmul(q, q / count, value=-1)
+            count = cf.nonzero(count)
+        inverse = cf.reciprocal(count)
+        cond_spread, spread = pp - p * p * inverse, qq - q * q * inverse
         # A sample that is constant, up to rounding, has no spread to match.
-        varies = spread > 8 * torch.finfo(qq.dtype).eps * qq
-        ratio = (cond_spread / spread.where(varies, 1)).where(varies, 1).clamp_min(1e-30).sqrt()
-        return cf.plus((), Affine(ratio, self.rescale, 1.0 - self.rescale), guided)
+        varies = cf.positive(spread - 8 * torch.finfo(arithmetic_dtype(like.dtype)).eps * qq)
+        ratio = cf.select(varies, cf.divide(cond_spread, cf.select(varies, spread, 1.0)), 1.0)
+        gain = self.rescale * cf.sqrt(cf.at_least(ratio, 1e-30)) + (1.0 - self.rescale)
+        return cf.plus((), gain, guided)
 
 
+@record_type
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CFGZeroStar(Guidance):
     """CFG with uncond scaled by ⟨cond, uncond⟩ / ‖uncond‖² in each sample.
@@ -146,11 +142,10 @@ class CFGZeroStar(Guidance):
 
     def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
         pq, qq = self._moments(like, cond, uncond, (_PQ, _QQ))
-        return cf.plus(
-            cf.plus((), self.scale, cond), Affine(_ratio(pq, qq), 1.0 - self.scale), uncond
-        )
+        return cf.plus(cf.plus((), self.scale, cond), _ratio(pq, qq) * (1.0 - self.scale), uncond)
 
 
+@record_type
 @dataclass(frozen=True, eq=False, kw_only=True)
 class APG(Guidance):
     """Adaptive projected guidance: cond + (scale − 1) (d⊥ + eta d∥), with d = cond − uncond.
@@ -177,13 +172,13 @@ class APG(Guidance):
         results = (_PP, _PQ, _QQ, _Q_ITSELF) if self.momentum else (_PP, _PQ, _QQ)
         pp, pq, qq, *running = self._moments(like, cond, difference, results)
         if running:
-            memory += running
-            difference = [(1.0, running[0])]
+            memory.append(running[0].factor)
+            difference = [(1.0, memory[-1])]
         gain: Coefficient = self.scale - 1.0
         if self.norm_threshold:
-            inverse_norm = qq.clamp_min(self.norm_threshold**2).rsqrt()
-            gain = gain * Affine(inverse_norm, self.norm_threshold)
-        cond_gain = 1.0 + gain * Affine(_ratio(pq, pp)) * (self.eta - 1.0)
+            norm = cf.sqrt(cf.at_least(qq, self.norm_threshold**2))
+            gain = gain * self.norm_threshold * cf.reciprocal(norm)
+        cond_gain = 1.0 + gain * _ratio(pq, pp) * (self.eta - 1.0)
         return cf.plus(cf.plus((), cond_gain, cond), gain, difference)
 
 
@@ -192,17 +187,15 @@ def check_guidance(guidance: Any) -> None:
         raise TypeError(f"guidance must be a rule such as fmkernels.CFG(3.0), got {guidance!r}")
 
 
-def branches_of(
-    output: Tensor | Guided, guidance: Guidance | None, guided: Coefficient
-) -> list[Tensor]:
-    """The conditional output, and the unconditional one unless the flag `guided` is clear."""
+def branches_of(output: Tensor | Guided, guidance: Guidance | None, guided: bool) -> list[Tensor]:
+    """The conditional output, and the unconditional one if `guided`."""
     if not isinstance(output, Guided):
-        if not cf.is_zero(guided):
+        if guided:
             raise TypeError("with guidance, the model must return Guided(cond=..., uncond=...)")
         return [output]
     if guidance is None:
         raise TypeError("the model returned Guided, so pass guidance, such as fmkernels.CFG(3.0)")
-    if cf.is_zero(guided):
+    if not guided:
         return [output.cond]
     if callable(output.uncond):
         check_data("cond", output.cond)
@@ -211,6 +204,6 @@ def branches_of(
     return [output.cond, output.uncond]
 
 
-def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+def _ratio(numerator: Coefficient, denominator: Coefficient) -> Coefficient:
     """A quotient whose numerator is zero wherever its denominator is."""
-    return numerator / denominator.where(denominator != 0, 1)
+    return cf.divide(numerator, cf.nonzero(denominator))

@@ -1,13 +1,15 @@
 """Langevin dynamics, dx = (σ² s/2) dt + σ dW, whose stationary law has the score s."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fmkernels import coefficients as cf
-from fmkernels import ops
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Coefficient, Form
+from fmkernels._kernels.elementwise import combine
+from fmkernels._runtime.plans import planned
 from fmkernels.checks import (
     as_coefficient,
     check_count,
@@ -16,10 +18,10 @@ from fmkernels.checks import (
     check_number,
 )
 from fmkernels.noise import Noise, check_source, noise_like
-from fmkernels.ops import Coefficient, Form
 from fmkernels.paths import LINEAR
 from fmkernels.sampling.field import Field, State
-from fmkernels.sampling.sampler import Callback, integrate
+from fmkernels.sampling.sampler import Callback, integrate, steps_between
+from fmkernels.sampling.stages import Caller, Step
 
 
 def langevin(
@@ -43,10 +45,11 @@ def langevin(
     check_number("diffusion", diffusion, 0)
     if not callable(score):
         raise TypeError(f"score must be callable as score(x), got {type(score).__name__}")
-    solver = _Langevin(score, x0, dt * diffusion**2, noise_like(x0, seed=seed, generator=generator))
+    stepper = _Langevin(score, x0, dt * diffusion**2)
     times = [step * dt for step in range(steps + 1)]
+    run = steps_between(times, noise_like(x0, seed=seed, generator=generator))
     with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
-        return integrate(solver, x0, times, progress, callback, trajectory)
+        return integrate(stepper, x0, run, progress, callback, trajectory)
 
 
 def langevin_step(
@@ -59,13 +62,13 @@ def langevin_step(
 ) -> Tensor:
     """x + (σ² dt/2) score + σ √dt noise, in `x`'s dtype. `noise` is drawn unless given."""
     noise = noise_like(x) if noise is None else noise
-    return ops.run(*_lower_step(x, score, dt, diffusion, noise))[0]
+    return _single_step(x, score, dt, diffusion, noise)
 
 
-@ops.memoized
-def _lower_step(
+@planned
+def _single_step(
     x: Tensor, score: Tensor, dt: float | Tensor, diffusion: float, noise: Tensor | Noise
-) -> ops.Lowered:
+) -> Tensor:
     check_data("x", x)
     check_data_like("score", score, "x", x)
     check_number("diffusion", diffusion, 0)
@@ -73,7 +76,7 @@ def _lower_step(
         check_number("dt", dt, 0)
     check_source("noise", noise, "x", x)
     form = _step_form(x, ((1.0, score),), as_coefficient("dt", dt, x) * diffusion**2, noise)
-    return ops.combination(x, (form, x.dtype))
+    return combine(x, (form, x.dtype))[0]
 
 
 def _step_form(x: Tensor, score: Form, variance: Coefficient, noise: Tensor | Noise) -> Form:
@@ -81,15 +84,19 @@ def _step_form(x: Tensor, score: Form, variance: Coefficient, noise: Tensor | No
 
 
 class _Langevin:
-    def __init__(
-        self, score: Callable[[Tensor], Tensor], like: Tensor, variance: float, noise: Noise
-    ) -> None:
-        self.field = Field(like, LINEAR, "score", ("score",), model=lambda x, t: score(x))
-        self.variance, self.noise = variance, noise
+    def __init__(self, score: Callable[[Tensor], Tensor], like: Tensor, variance: float) -> None:
+        field = Field(like.dtype, LINEAR, "score", ("score",))
+        self.caller, self.variance = Caller(field, like, lambda x, t: score(x), None), variance
 
-    def step(
-        self, state: State, start: Coefficient, end: Coefficient, first: bool, last: bool
-    ) -> State:
-        form = _step_form(state.exact, self.field(state, start).form, self.variance, self.noise)
-        self.noise = self.noise.following()
-        return self.field.write(state.exact, form, exact=not last)[0]
+    def step(self, state: State, step: Step, following: Step | None) -> State:
+        x, branches = self.caller(state, None, False)
+        return _step_of_run(self.caller.field, step, x, branches, self.variance)
+
+
+@planned
+def _step_of_run(
+    field: Field, step: Step, x: Tensor, branches: Sequence[Tensor], variance: float
+) -> State:
+    assert step.noise is not None
+    form = _step_form(x, field.interpret(branches, x, 0.0, []).form, variance, step.noise)
+    return field.write(x, form, not step.last)[0]

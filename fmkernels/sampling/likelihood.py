@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmkernels import coefficients as cf
+from fmkernels._forms import coefficients as cf
 from fmkernels.checks import (
     arithmetic_dtype,
     check_choice,
@@ -15,13 +16,15 @@ from fmkernels.checks import (
     check_data_like,
 )
 from fmkernels.noise import noise_like
-from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import LINEAR, Path
-from fmkernels.sampling.adaptive import Dopri5
-from fmkernels.sampling.field import Field, Prediction, State, check_model
+from fmkernels.sampling.adaptive import Tolerances
+from fmkernels.sampling.field import Field, State
 from fmkernels.sampling.grids import Grid, resolve_times
-from fmkernels.sampling.runge_kutta import ODE_METHODS, RungeKutta
-from fmkernels.sampling.sampler import DEFAULT_STEPS, Solver, check_on_path, integrate
+from fmkernels.sampling.methods import METHODS
+from fmkernels.sampling.sampler import check_on_path, integrate, steps_between
+from fmkernels.sampling.stages import Caller, check_model
+
+_NAMES = tuple(name for name, method in METHODS.items() if method.kinds == ("velocity",))
 
 
 def log_likelihood(
@@ -62,36 +65,32 @@ def log_likelihood(
     check_data("x1", x1)
     if x1.ndim == 0:
         raise ValueError("x1 needs a batch axis")
-    check_choice("method", method, (*ODE_METHODS, "dopri5"))
+    check_choice("method", method, _NAMES)
     check_count("probes", probes)
     size = math.prod(x1.shape[1:])
     with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
         flat = x1.reshape(len(x1), size).to(arithmetic_dtype(x1.dtype))
         packed = torch.nn.functional.pad(flat, (0, 1))
-        field = _DivergenceField(packed, path, predict, model=model)
-        adaptive = method == "dopri5"
-        grid_times = resolve_times(
-            x1, path, steps, times, grid, None, 1 if adaptive else DEFAULT_STEPS
-        )
+        field, chosen = Field(packed.dtype, path, predict), METHODS[method]
+        caller = _DivergenceCaller(field, packed, model, None)
+        grid_times = resolve_times(x1, path, steps, times, grid, None, chosen.default_steps)
         check_on_path(field, grid_times)
         if times is not None:
             _check_direction(path, grid_times[0], grid_times[-1])
-        field.data = x1
+        caller.data = x1
         if not exact:
             noise = noise_like(flat.expand(probes, -1, -1), seed=seed, generator=generator)
-            field.probes = torch.ones_like(flat).copysign(noise.materialize())
-        solver: Solver = (
-            Dopri5(field, rtol, atol, max_steps)
-            if adaptive
-            else RungeKutta(field, method, None, False)
-        )
+            caller.probes = torch.ones_like(flat).copysign(noise.materialize())
+        stepper = chosen.stepper(caller, Tolerances(rtol, atol, max_steps))
 
         def observe(step: int, t: float | Tensor, packed: Tensor) -> None:
             assert callback is not None
             callback(step, t, packed[:, :-1].reshape(x1.shape).to(x1.dtype, copy=True))
 
         grid_times = grid_times[::-1] if times is None else grid_times
-        packed = integrate(solver, packed, grid_times, progress, callback and observe)
+        packed = integrate(
+            stepper, packed, steps_between(grid_times), progress, callback and observe
+        )
 
         x0, change = packed[:, :-1], packed[:, -1]
         if source_log_density is None:
@@ -101,22 +100,22 @@ def log_likelihood(
         return change + log_density
 
 
-def _check_direction(path: Path, first: Coefficient, last: Coefficient) -> None:
-    rise = 1.0 if isinstance(first, Affine) else path.noise_level(last) - path.noise_level(first)
+def _check_direction(path: Path, first: Any, last: Any) -> None:
+    rise = 1.0 if isinstance(first, Tensor) else path.noise_level(last) - path.noise_level(first)
     if not cf.positive(rise):
         raise ValueError(
             f"times must run from the data to the noise of {path}, not from {first} to {last}"
         )
 
 
-class _DivergenceField(Field):
+class _DivergenceCaller(Caller):
     """The velocity of rows that hold a flat sample and, last, the integral of the divergence."""
 
     data: Tensor
     probes: Tensor | None = None
 
-    def __call__(self, state: State, t: Coefficient) -> Prediction:
-        packed, create_graph = state.exact, torch.is_grad_enabled()
+    def __call__(self, state: State, t: Any, guided: bool) -> tuple[Tensor, Sequence[Tensor]]:
+        packed, create_graph = state[0], torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
             flat = packed[:, :-1].clone()
             if not flat.requires_grad:
@@ -125,21 +124,17 @@ class _DivergenceField(Field):
             divergence = self._divergence(output, flat, t, create_graph)
         # A conversion a y + b x has divergence a div y + b n, so n takes the place of x.
         y = torch.cat([output, divergence[:, None]], dim=1)
-        if not self.uses_schedule:
-            return Prediction(self.predict, ((1.0, y),), packed, None)
-        x = torch.nn.functional.pad(packed[:, :-1], (0, 1), value=flat.shape[1])
-        return Prediction(self.predict, ((1.0, y),), x, self.schedule(t))
+        if not self.field.uses_schedule:
+            return packed, [y]
+        return torch.nn.functional.pad(packed[:, :-1], (0, 1), value=flat.shape[1]), [y]
 
-    def _output(self, flat: Tensor, t: Coefficient) -> Tensor:
+    def _output(self, flat: Tensor, t: Tensor) -> Tensor:
         x = flat.reshape(self.data.shape).to(self.data.dtype)
-        output = self.call_model(0.0, x, x, t)
+        _, (output,) = super().__call__((x, x), t.clone(), False)
         check_data_like("the model's output", output, "x1", self.data)
-        assert isinstance(output, Tensor)
         return output.reshape(flat.shape).to(flat.dtype)
 
-    def _divergence(
-        self, output: Tensor, flat: Tensor, t: Coefficient, create_graph: bool
-    ) -> Tensor:
+    def _divergence(self, output: Tensor, flat: Tensor, t: Tensor, create_graph: bool) -> Tensor:
         total = flat.new_zeros(len(flat))
         for index in range(flat.shape[1] if self.probes is None else len(self.probes)):
             if self.probes is None:

@@ -4,16 +4,19 @@ Both extend the first-order step α D + β N, for the predicted data D and noise
 earlier D over λ = log(α/β). λ is infinite at the ends of most paths, where the order drops to one.
 """
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from fmkernels import coefficients as cf
-from fmkernels.ops import Coefficient, Form
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Coefficient, Form
+from fmkernels._runtime.recorder import constant_type
 from fmkernels.paths import Schedule
 from fmkernels.predictions import TOTAL_NOISE, total_noise_scale
-from fmkernels.sampling.field import Field, State
+from fmkernels.sampling.field import Field, Prediction, State
 from fmkernels.sampling.runge_kutta import off_pole
+from fmkernels.sampling.stages import Memory, Step
 
-METHODS = ("dpmpp_2m", "unipc")
 KINDS = ("data", TOTAL_NOISE, "velocity")
 
 # With α and β held above this floor, a step that touches an end is longer in λ than _ENDLESS.
@@ -21,21 +24,30 @@ _FLOOR = 1e-18
 _ENDLESS = 25.0
 
 
+@constant_type
+@dataclass(frozen=True, eq=False)
 class Multistep:
-    def __init__(self, field: Field, method: str) -> None:
-        self.field, self.corrects = field, method == "unipc"
-        self.history: list[Tensor] = []  # the latest predictions of the data, newest first
-        self.inverse_length: Coefficient = 0.0  # of the last step in λ; 0 if it is of no use
-        self.correction: list[Coefficient] = []  # weights on the next D and on `history`
+    """Its memory is the latest predictions of the data, newest first, and these coefficients:
 
-    def step(
-        self, state: State, start: Coefficient, end: Coefficient, first: bool, last: bool
-    ) -> State:
-        field, x = self.field, state.exact
-        now, then = field.schedule(start), field.schedule(end)
+    one over the last step's length in λ, or 0 if that is of no use; and UniPC's correction of the
+    state, as weights on the next prediction and on those.
+    """
+
+    corrects: bool
+
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
+        return off_pole(field, step, x)
+
+    def advance(
+        self, field: Field, step: Step, x: Tensor, prediction: Prediction, memory: Memory
+    ) -> tuple[State, Memory, bool]:
+        history, carried = memory or ((), (0.0,))
+        inverse_length, *correction = [cf.coefficient_of(value) for value in carried]
+        start, end = step.times()
+        pole = field.pole(start, x) if step.first else 0.0
+        now = prediction.schedule if cf.is_zero(pole) else None
+        now, then = now or field.schedule(start, x), field.schedule(end, x)
         beta, next_beta = total_noise_scale(now), total_noise_scale(then)
-        pole = field.pole(start) if first else 0.0
-        prediction = field(state, off_pole(field, start, end - start) if first else start)
         data = prediction.to("data")
         form = cf.plus(cf.plus((), then.alpha, data), next_beta, prediction.to(TOTAL_NOISE))
         if not cf.is_zero(pole):
@@ -46,21 +58,22 @@ class Multistep:
         finite = cf.positive(_ENDLESS - cf.absolute(length)) * (1.0 - pole)
         decay = next_beta * cf.reciprocal(cf.at_least(beta, _FLOOR))
         gain = then.alpha - now.alpha * decay
-        ratio = finite * length * self.inverse_length
-        earlier: list[Form] = [((1.0, tensor),) for tensor in self.history]
+        ratio = finite * length * inverse_length
+        earlier: list[Form] = [((1.0, tensor),) for tensor in history]
         if earlier:
             form = cf.plus(cf.plus(form, 0.5 * gain * ratio, data), -0.5 * gain * ratio, earlier[0])
-        for weight, term in zip(self.correction, [data, *earlier]):
+        for weight, term in zip(correction, [data, *earlier]):
             form = cf.plus(form, decay * weight, term)
 
-        state, saved = field.write(x, form, None if last else data, exact=not last)
-        self.history = [saved, *self.history[:1]] if self.corrects else [saved]
-        self.inverse_length = finite * cf.reciprocal(length)
-        if self.corrects and not last:
+        if step.last:
+            return field.write(x, form, False)[0], (), True
+        coefficients = [finite * cf.reciprocal(length)]
+        if self.corrects:
             # Leaving the data end, `gain` has no bound; leaving a pole, D was taken further in.
             usable = cf.positive(beta - 1e-12) * (1.0 - pole)
-            self.correction = [usable * gain * weight for weight in _corrector(length, ratio)]
-        return state
+            coefficients += [usable * gain * weight for weight in _corrector(length, ratio)]
+        state, saved, carried = field.write(x, form, True, data, coefficients)
+        return state, ((saved, *history[:1]) if self.corrects else (saved,), carried), True
 
 
 def _log_ratio(s: Schedule) -> Coefficient:

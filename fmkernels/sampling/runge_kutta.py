@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fmkernels import coefficients as cf
-from fmkernels.noise import Noise
-from fmkernels.ops import Affine, Coefficient, Form
-from fmkernels.sampling.field import Field, State
+from torch import Tensor
+
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Affine, Coefficient, Form
+from fmkernels._runtime.recorder import constant_type
+from fmkernels.sampling.field import Field, Prediction, State
+from fmkernels.sampling.stages import Memory, Step
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tableau:
     """Row i weighs the slopes up to the i-th, and gives the next stage or, last, the result.
 
@@ -20,6 +23,11 @@ class Tableau:
 
     nodes: Sequence[Coefficient]
     rows: Sequence[Sequence[Coefficient]]
+
+    def users(self, stage: int) -> list[int]:
+        """The rows after the stage's own that weigh its slope."""
+        rows = self.rows
+        return [row for row in range(stage + 1, len(rows)) if not cf.is_zero(rows[row][stage])]
 
     def unless(self, flag: Coefficient, other: Tableau) -> Tableau:
         """This tableau, or `other`, which has no more stages, where the flag is set."""
@@ -49,100 +57,108 @@ RK4 = Tableau(
     [0.0, 0.5, 0.5, 1.0], [[0.5], [0.0, 0.5], [0.0, 0.0, 1.0], [1 / 6, 1 / 3, 1 / 3, 1 / 6]]
 )
 
-# Each method, and what replaces it in a step that ends at a pole. That one has no stage at the end,
-# and loses at most one order, which a single step may.
-ODE_METHODS = {
-    "euler": (EULER, EULER),
-    "midpoint": (MIDPOINT, MIDPOINT),
-    "heun": (HEUN, MIDPOINT),
-    "heun3": (HEUN3, HEUN3),
-    "rk4": (RK4, RALSTON3),
-    "rk38": (RK38, RALSTON3),
-}
-SDE_METHODS = {"euler": (EULER, EULER), "heun": (HEUN, EULER)}
 
-
+@constant_type
+@dataclass(frozen=True, eq=False)
 class RungeKutta:
-    def __init__(self, field: Field, method: str, noise: Noise | None, denoise_last: bool) -> None:
-        self.field, self.noise, self.denoise_last = field, noise, denoise_last
-        self.tableau, self.at_pole = (ODE_METHODS if noise is None else SDE_METHODS)[method]
+    """Within a step, its memory is the step's first state and what each stage so far has saved."""
 
-    def step(
-        self, state: State, start: Coefficient, end: Coefficient, first: bool, last: bool
-    ) -> State:
-        field, tableau = self.field, self.tableau
-        if last and self.at_pole is not tableau:
-            tableau = tableau.unless(field.pole(end), self.at_pole)
-        step = end - start
-        times = stage_times(tableau, start, end)
-        if first:
-            times[0] = off_pole(field, start, step)
+    tableau: Tableau
+    at_pole: Tableau | None = None  # for a step that ends at one
+
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
+        return self._time(field, step, x, self._tableau(field, step, x), max(len(memory) - 1, 0))
+
+    def advance(
+        self, field: Field, step: Step, x: Tensor, prediction: Prediction, memory: Memory
+    ) -> tuple[State, Memory, bool]:
+        tableau, (start, end) = self._tableau(field, step, x), step.times()
+        first_state, *saved = memory or (x,)
+        size, stage, stages = end - start, len(saved), len(tableau.nodes)
         kick: Form = ()
-        variances: Sequence[Coefficient] = ()
-        if self.noise is not None:
-            variances = [field.variance(t) for t in times]
-            mean = sum(weight * variance for weight, variance in zip(tableau.rows[-1], variances))
-            if not (last and self.denoise_last):
-                kick = [(cf.floored_sqrt(mean * cf.absolute(step)), self.noise)]
-            self.noise = self.noise.following()
-        return run_stages(field, tableau, state, times, step, None, kick, variances, not last)[0]
+        if field.diffusion is None:
+            slope = prediction.to("velocity")
+        else:
+            times = [self._time(field, step, x, tableau, k) for k in range(stages)]
+            variances = [
+                field.variance(t, x, prediction.schedule if k == stage else None)
+                for k, t in enumerate(times)
+            ]
+            slope = field.drift(prediction, variances[stage], size)
+            if step.noise is not None:
+                mean = sum(weight * part for weight, part in zip(tableau.rows[-1], variances))
+                kick = [(cf.floored_sqrt(mean * cf.absolute(size)), step.noise)]
+        finished = stage == stages - 1
+        sums = Sums(tableau, first_state, size, kick, saved)
+        state, saved = sums.write(field, slope, not step.last if finished else field.uses_schedule)
+        return state, () if finished else (first_state, *saved), finished
+
+    def _tableau(self, field: Field, step: Step, x: Tensor) -> Tableau:
+        if not step.last or self.at_pole is None:
+            return self.tableau
+        return self.tableau.unless(field.pole(step.times()[1], x), self.at_pole)
+
+    def _time(
+        self, field: Field, step: Step, x: Tensor, tableau: Tableau, stage: int
+    ) -> Coefficient:
+        return stage_time(tableau, step, stage) if stage else off_pole(field, step, x)
 
 
-def stage_times(tableau: Tableau, start: Coefficient, end: Coefficient) -> list[Coefficient]:
-    return [start, *[(1.0 - node) * start + node * end for node in tableau.nodes[1:]]]
+def stage_time(tableau: Tableau, step: Step, stage: int) -> Coefficient:
+    (start, end), node = step.times(), tableau.nodes[stage]
+    return (1.0 - node) * start + node * end
 
 
-def off_pole(field: Field, start: Coefficient, step: Coefficient) -> Coefficient:
+def off_pole(field: Field, step: Step, like: Tensor) -> Coefficient:
     """When to call the model for a step's start: at a pole, half a step in.
 
     Any nearer, and the conversion would magnify the model's error by more than later steps do.
     """
-    return start + field.pole(start) * step * 0.5
+    start, end = step.times()
+    pole = field.pole(start, like) if step.first else 0.0
+    return start if cf.is_zero(pole) else start + pole * (end - start) * 0.5
 
 
-def run_stages(
-    field: Field,
-    tableau: Tableau,
-    state: State,
-    times: Sequence[Coefficient],
-    step: Coefficient,
-    first_slope: Form | None = None,
-    kick: Form = (),
-    variances: Sequence[Coefficient] = (),
-    exact: bool = True,
-) -> tuple[State, Sequence[Form]]:
-    """The state after one step, and the tableau's further sums. There is one pass per stage.
+@dataclass
+class Sums:
+    """A tableau's rows over the slopes so far. There is one pass per stage.
 
-    `kick` is an SDE's noise over the step, and `variances` its σ² at each stage. `exact` says
-    whether the result is needed at full precision.
+    The model may overwrite its output, so a pass saves what later rows need of its slope: the
+    running sum if there is one such row, and otherwise the slope.
     """
-    x, rows, stages = state.exact, tableau.rows, len(times)
-    sums: list[Form] = [((1.0, x),)] * stages + [()] * (len(rows) - stages)
-    if kick:
-        sums = [cf.plus(form, node, kick) for form, node in zip(sums, [*tableau.nodes[1:], 1.0])]
-    for stage, t in enumerate(times):
-        if stage == 0 and first_slope is not None:
-            slope, borrowed = first_slope, False
-        else:
-            prediction, borrowed = field(state, t), True
-            slope = (
-                field.drift(prediction, variances[stage], step)
-                if variances
-                else prediction.to("velocity")
-            )
-        form = cf.plus(sums[stage], step * rows[stage][stage], slope)
-        users = [row for row in range(stage + 1, len(rows)) if not cf.is_zero(rows[row][stage])]
-        needs_exact = exact if stage == stages - 1 else field.uses_schedule
 
-        # The model may overwrite its output, so this pass saves what later rows need of it: the
-        # running sum if there is one such row, and otherwise the slope.
-        if borrowed and len(users) == 1:
-            running = cf.plus(sums[users[0]], step * rows[users[0]][stage], slope)
-            state, saved = field.write(x, form, running, needs_exact)
-            sums[users[0]] = ((1.0, saved),)
-        else:
-            state, saved = field.write(x, form, slope if borrowed and users else None, needs_exact)
-            for row in users:
-                own = ((1.0, saved),) if borrowed else slope
-                sums[row] = cf.plus(sums[row], step * rows[row][stage], own)
-    return state, sums[stages:]
+    tableau: Tableau
+    x: Tensor
+    size: Coefficient
+    kick: Form  # an SDE's noise over the step
+    saved: Sequence[Tensor | None]  # by stage
+
+    def row(self, row: int, slope: Form = ()) -> Form:
+        """With `slope` as that of the next stage."""
+        tableau, stages = self.tableau, len(self.tableau.nodes)
+        form: Form = ()
+        if row < stages:
+            share = tableau.nodes[row + 1] if row + 1 < stages else 1.0
+            form = cf.plus([(1.0, self.x)], share, self.kick)
+        for stage, saved in enumerate(self.saved):
+            users = tableau.users(stage)
+            if users == [row]:
+                form = [(1.0, saved)]
+            elif row in users or row == stage:
+                form = cf.plus(form, self.size * tableau.rows[row][stage], [(1.0, saved)])
+        if not slope:
+            return form
+        return cf.plus(form, self.size * tableau.rows[row][len(self.saved)], slope)
+
+    def write(self, field: Field, slope: Form, exact: bool) -> tuple[State, list[Tensor | None]]:
+        """The next stage's state, and what is saved from then on."""
+        stage = len(self.saved)
+        users = self.tableau.users(stage)
+        wanted = self.row(users[0], slope) if len(users) == 1 else slope if users else None
+        state, new, _ = field.write(self.x, self.row(stage, slope), exact, wanted)
+        # A running sum takes the place of the one before it.
+        kept = [
+            None if len(users) == 1 and self.tableau.users(k) == users else saved
+            for k, saved in enumerate(self.saved)
+        ]
+        return state, [*kept, new]

@@ -1,36 +1,26 @@
 """`sample`: the loop over a grid, for every solver."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from fmkernels import coefficients as cf
-from fmkernels import ops
 from fmkernels.checks import check_choice, check_data, check_data_like, check_number
-from fmkernels.noise import noise_like
-from fmkernels.ops import Affine, Coefficient
+from fmkernels.noise import Noise, noise_like
 from fmkernels.paths import LINEAR, Path
-from fmkernels.sampling import multistep, replay
-from fmkernels.sampling.adaptive import FIRST_STEP, Dopri5
+from fmkernels.sampling.adaptive import FIRST_STEP, Tolerances
 from fmkernels.sampling.diffusion import Diffusion
-from fmkernels.sampling.field import Field, Model, State, check_model, initial_state, restored
-from fmkernels.sampling.grids import Grid, resolve_times
+from fmkernels.sampling.field import Field, restored
+from fmkernels.sampling.grids import Grid, Times, resolve_times
 from fmkernels.sampling.guidance import CFGZeroStar, Guidance
-from fmkernels.sampling.runge_kutta import ODE_METHODS, SDE_METHODS, RungeKutta
-
-METHODS = (*ODE_METHODS, *multistep.METHODS, "dopri5")
-DEFAULT_STEPS = 50
+from fmkernels.sampling.methods import METHODS
+from fmkernels.sampling.stages import Caller, Model, Stages, Step, Stepper, check_model
 
 Callback: TypeAlias = Callable[[int, float | Tensor, Tensor], Tensor | None]
 
-
-class Solver(Protocol):
-    def step(
-        self, state: State, start: Coefficient, end: Coefficient, first: bool, last: bool
-    ) -> State:
-        """The state at `end`. Only the first step can start, and only the last end, at a pole."""
+_NAMES = tuple(METHODS)
+_SDE_NAMES = tuple(name for name, method in METHODS.items() if method.sde)
 
 
 def sample(
@@ -83,82 +73,70 @@ def sample(
     """
     check_model("model", model)
     check_data("x0", x0)
-    check_choice("method", method, METHODS)
-    kinds = multistep.KINDS if method in multistep.METHODS else ("velocity",)
-    field = Field(x0, path, predict, kinds, guidance, diffusion, model, unguided)
-    adaptive = method == "dopri5"
-    grid_times = resolve_times(
-        x0, path, steps, times, grid, start, 1 if adaptive else DEFAULT_STEPS
-    )
+    check_choice("method", method, _NAMES)
+    chosen = METHODS[method]
+    field = Field(x0.dtype, path, predict, chosen.kinds, guidance, diffusion)
+    caller = Caller(field, x0, model, unguided)
+    grid_times = resolve_times(x0, path, steps, times, grid, start, chosen.default_steps)
     check_on_path(field, grid_times)
     idle_steps = guidance.zero_steps if isinstance(guidance, CFGZeroStar) else 0
-    if adaptive and (idle_steps or getattr(guidance, "momentum", 0)):
-        raise ValueError("guidance with zero_steps or momentum needs a fixed grid, not dopri5")
+    if chosen.is_adaptive and (idle_steps or getattr(guidance, "momentum", 0)):
+        raise ValueError(f"guidance with zero_steps or momentum needs a fixed grid, not {method}")
 
-    noise = None
-    if field.diffusion is not None:
-        check_choice("with diffusion, method", method, tuple(SDE_METHODS))
-        noise = noise_like(x0, seed=seed, generator=generator)
-
-    def solve(field: Field, x0: Tensor) -> Tensor:
-        solver: Solver
-        if adaptive:
-            solver = Dopri5(field, rtol, atol, max_steps, first_step)
-        elif method in multistep.METHODS:
-            solver = multistep.Multistep(field, method)
-        else:
-            solver = RungeKutta(field, method, noise, denoise_last)
-        return integrate(solver, x0, grid_times, progress, callback, trajectory, idle_steps)
-
+    stepper: Stepper
+    if field.diffusion is None:
+        noise, stepper = None, chosen.stepper(caller, Tolerances(rtol, atol, max_steps, first_step))
+    else:
+        check_choice("with diffusion, method", method, _SDE_NAMES)
+        assert chosen.sde is not None
+        noise, stepper = noise_like(x0, seed=seed, generator=generator), Stages(caller, chosen.sde)
+    run = steps_between(grid_times, noise, idle_steps, denoise_last)
     with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
-        if adaptive or progress or callback or trajectory or not _can_replay(field, x0, grid_times):
-            return solve(field, x0)
-        settings = method, denoise_last, field.settings(), *grid_times
-        return replay.replay(settings, solve, field, x0, noise.seed if noise else None)
+        return integrate(stepper, x0, run, progress, callback, trajectory, idle_steps)
 
 
-def _can_replay(field: Field, x0: Tensor, times: Sequence[Coefficient]) -> bool:
-    return (
-        ops.is_plain([x0])
-        and field.settings() is not None
-        and len(times) <= replay.MOST_STEPS
-        and not isinstance(times[0], Affine)
-    )
-
-
-def check_on_path(field: Field, times: Sequence[Coefficient]) -> None:
+def check_on_path(field: Field, times: Times) -> None:
     """Plain integration of a velocity takes any times; whatever reads the path needs [0, 1]."""
-    if field.uses_schedule:
-        for t in (times[0], times[-1]):
-            if not isinstance(t, Affine):
-                check_number("times", t, 0, 1)
+    if field.uses_schedule and not isinstance(times[0], Tensor):
+        check_number("times", times[0], 0, 1)
+        check_number("times", times[-1], 0, 1)
+
+
+def steps_between(
+    times: Times, noise: Noise | None = None, idle_steps: int = 0, denoise_last: bool = False
+) -> list[Step]:
+    """Each step that is taken gets the next noise of the stream."""
+    steps, last = [], len(times) - 2
+    for index in range(last + 1):
+        own = None if index == last and denoise_last else noise
+        steps.append(Step(times[index], times[index + 1], index == idle_steps, index == last, own))
+        if noise is not None and index >= idle_steps:
+            noise = noise.following()
+    return steps
 
 
 def integrate(
-    solver: Solver,
+    stepper: Stepper,
     x0: Tensor,
-    times: Sequence[Coefficient],
+    steps: Sequence[Step],
     progress: bool = False,
     callback: Callback | None = None,
     trajectory: bool = False,
     idle_steps: int = 0,
 ) -> Tensor:
-    state = initial_state(x0)
-    states = [x0]
-    count = len(times) - 1
-    for step in _with_progress_bar(count) if progress else range(count):
-        if step >= idle_steps:
-            state = solver.step(
-                state, times[step], times[step + 1], step == idle_steps, step == count - 1
-            )
+    state = (x0.clone(),) * 2  # a copy, since the model may keep what it is given
+    states, following = [x0], [*steps[1:], None]
+    for index in _with_progress_bar(len(steps)) if progress else range(len(steps)):
+        if index >= idle_steps:
+            state = stepper.step(state, steps[index], following[index])
         if callback is not None:
-            edited = callback(step, cf.value_of(times[step + 1]), state.rounded)
+            edited = callback(index, steps[index].end, state[1])
             if edited is not None:
                 check_data_like("the callback's result", edited, "x0", x0)
-            state = restored(state.rounded if edited is None else edited.to(x0.dtype), state.exact)
+            state = restored(state[1] if edited is None else edited.to(x0.dtype), state[0])
         if trajectory:
-            states.append(state.rounded.clone())
-    return torch.stack(states) if trajectory else state.rounded
+            states.append(state[1].clone())
+    return torch.stack(states) if trajectory else state[1]
 
 
 def _with_progress_bar(count: int) -> Sequence[int]:

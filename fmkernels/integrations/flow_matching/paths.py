@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fmkernels import ops
 from fmkernels.integrations._shared import point_and_velocity, promoted
 from fmkernels.integrations.flow_matching.schedulers import CondOTScheduler, Scheduler, path_of
-from fmkernels.predictions import lower_convert
+from fmkernels.predictions import converted
 
 
 @dataclass
@@ -65,9 +64,7 @@ class AffineProbPath(ProbPath):
         dtype = promoted(x_t, y, t)
         if isinstance(t, Tensor) and t.ndim and t.numel() == 1:
             t = t.reshape(())
-        return ops.run(*lower_convert(y, x_t, t, source, to, path_of(self.scheduler), 0.0, dtype))[
-            0
-        ]
+        return converted(y, x_t, t, source, to, path_of(self.scheduler), 0.0, dtype)
 
 
 class CondOTProbPath(AffineProbPath):

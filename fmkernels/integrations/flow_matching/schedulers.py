@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import fmkernels as fm
-from fmkernels import coefficients as cf
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Affine, Coefficient
 from fmkernels.checks import arithmetic_dtype
-from fmkernels.ops import Affine, Coefficient
 from fmkernels.paths import LINEAR, Schedule
 
 
@@ -113,7 +113,7 @@ class _OfScheduler(fm.Path):
 
     def schedule(self, t: Coefficient) -> Schedule:
         assert isinstance(t, Affine)
-        s = self.scheduler(t.tensor())
+        s = self.scheduler(t.value())
         values = (s.alpha_t, s.sigma_t, s.d_alpha_t, s.d_sigma_t)
         return Schedule(*[Affine(v) if isinstance(v, Tensor) else float(v) for v in values])  # type: ignore[arg-type]
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import fmkernels as fm
 from fmkernels.checks import check_number
-from fmkernels.sampling.field import ScalarTimeModel
+from fmkernels.sampling.stages import ScalarTimeModel
 
 # torchdiffeq's names, and ours.
 _METHODS = {

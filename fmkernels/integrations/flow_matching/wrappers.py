@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fmkernels import coefficients as cf
-from fmkernels import ops
+from fmkernels._forms import coefficients as cf
+from fmkernels._kernels.elementwise import combine
 from fmkernels.checks import arithmetic_dtype, check_data, check_data_like
 from fmkernels.integrations.flow_matching.schedulers import Scheduler, path_of
 from fmkernels.paths import Path, as_time
@@ -57,14 +57,14 @@ class ScheduleTransformedModel(ModelWrapper):
         new = new_path.schedule(as_time(new_path, t.reshape(()) if t.numel() == 1 else t, x))
         snr: Any = cf.value_of(new.alpha * cf.reciprocal(cf.at_least(new.beta, 1e-18)))
         old_t = self.original_scheduler.snr_inverse(snr)
-        old = old_path.schedule(ops.Affine(old_t))
+        old = old_path.schedule(cf.Affine(old_t))
 
         shrink = (old.alpha + old.beta) * cf.reciprocal(new.alpha + new.beta)
-        (old_x,) = ops.run(*ops.combination(x, ([(shrink, x)], x.dtype)))
+        (old_x,) = combine(x, ([(shrink, x)], x.dtype))
         velocity = self.model(x=old_x, t=old_t.reshape(t.shape), **extras)
         check_data_like("the model's output", velocity, "x", x)
         prediction = Prediction("velocity", [(1.0, velocity)], old_x, old)
         form = cf.plus(
             cf.plus((), new.alpha_dot, prediction.to("data")), new.beta_dot, prediction.to("noise")
         )
-        return ops.run(*ops.combination(x, (form, x.dtype)))[0]
+        return combine(x, (form, x.dtype))[0]

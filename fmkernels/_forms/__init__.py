@@ -1,0 +1,1 @@
+"""Linear forms: their coefficients, the programs that they lower to, and their derivatives."""

@@ -1,0 +1,20 @@
+"""Binds the assignment to the auction in csrc/assignment."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmkernels import _C
+from fmkernels._runtime.kernel import Launch
+
+
+def bind(program: Any, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> Launch:
+    return _launch
+
+
+def _launch(numbers: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
+    costs, offsets = (operand.contiguous().numpy(force=True) for operand in operands)
+    columns, totals = _C.assign(costs, offsets, numbers[0], torch.get_num_threads())
+    return torch.from_numpy(columns), torch.from_numpy(totals)

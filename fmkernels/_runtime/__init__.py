@@ -1,0 +1,1 @@
+"""Runs declared kernels: plans and their cache, autograd, compilers, transforms and shards."""

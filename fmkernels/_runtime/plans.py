@@ -1,0 +1,68 @@
+"""The one cache. A plan stands in for a function that checks arguments and launches kernels.
+
+Checks, coefficient arithmetic and binding take many times as long as a small kernel, and a training
+loop repeats them with the same outcome. So the first call records them, and later calls are C++.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+
+from fmkernels import _C
+from fmkernels._runtime.context import context
+from fmkernels._runtime.recorder import ROLES, Recorder
+from fmkernels._runtime.torch_private import is_intercepted
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MOST_KEYS = 2048
+# Plans under one key differ in the branches that their numbers took.
+MOST_PLANS_PER_KEY = 12
+
+cache: dict[Hashable, tuple[Any, ...]] = {}
+recordings: Counter[str] = Counter()  # by function
+_lock = threading.RLock()
+
+
+def planned(function: Function) -> Function:
+    """Decorates a function of positional arguments that has no effect but to launch kernels.
+
+    It may return tensors, numbers, tuples and records. Under a compiler or a transform, for
+    an argument that no key describes, or if it needs torch ops, the function itself runs.
+    """
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        if is_compiling() or is_intercepted() or context.recorder is not None:
+            return function(*arguments)
+        return run_planned(function, arguments, context.backend, is_grad_enabled())
+
+    return cast(Function, call)
+
+
+def _record(
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    key: Hashable,
+    tensors: Sequence[Tensor],
+) -> Any:
+    recordings[function.__name__] += 1
+    recorder = Recorder(tensors)
+    try:
+        plan = recorder.record(function, arguments)
+    except (TypeError, ValueError, OverflowError):
+        # Run on the real arguments, the function either works or words its error in their terms.
+        plan = recorder.fallback()
+    with _lock:
+        cache[key] = (*cache.pop(key, ())[1 - MOST_PLANS_PER_KEY :], plan)
+        if len(cache) > MOST_KEYS:
+            del cache[next(iter(cache))]
+    return plan
+
+
+run_planned = _C.plan_runner(cache, ROLES, _record)

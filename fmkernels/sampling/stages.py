@@ -1,0 +1,152 @@
+"""Alternates a model's calls with a solver's passes. All between two calls is one planned call.
+
+A solver holds no state of its own, and times are arguments, so the steps of a run share their plans
+with each other and with every later run.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fmkernels._forms import coefficients as cf
+from fmkernels._forms.coefficients import Coefficient
+from fmkernels._forms.lowering import Stored
+from fmkernels._kernels.elementwise import store
+from fmkernels._runtime.plans import planned
+from fmkernels._runtime.recorder import record_type
+from fmkernels._runtime.torch_private import count_edits
+from fmkernels.noise import Noise
+from fmkernels.sampling.field import Field, Prediction, State
+from fmkernels.sampling.guidance import Guided, branches_of
+
+Model: TypeAlias = Callable[[Tensor, Tensor], Tensor | Guided]
+# Tensors, numbers and tuples of them, which a solver hands from one model call to the next.
+Memory: TypeAlias = tuple[Any, ...]
+
+
+class ScalarTimeModel(partial[Tensor]):
+    """A model that is given one scalar time for the whole batch, as torchdiffeq gives it."""
+
+
+@record_type
+class Step(NamedTuple):
+    """Only the first step of a run can start, and only the last end, at a pole."""
+
+    start: float | Tensor
+    end: float | Tensor
+    first: bool
+    last: bool
+    noise: Noise | None = None
+
+    def times(self) -> tuple[Coefficient, Coefficient]:
+        return cf.coefficient_of(self.start), cf.coefficient_of(self.end)
+
+
+class Solver(Protocol):
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
+        """When the model is called next. A run begins with an empty memory."""
+
+    def advance(
+        self, field: Field, step: Step, x: Tensor, prediction: Prediction, memory: Memory
+    ) -> tuple[State | None, Memory, bool]:
+        """From the prediction at `x`: the next state, if new, and whether it ends the step."""
+
+
+class Stepper(Protocol):
+    def step(self, state: State, step: Step, following: Step | None) -> State:
+        """The state at the end of `step`."""
+
+
+class Caller:
+    """Calls a model, or where guidance does not apply the unguided one."""
+
+    def __init__(self, field: Field, like: Tensor, model: Model, unguided: Model | None) -> None:
+        if unguided is not None:
+            if field.guidance is None:
+                raise ValueError("unguided needs guidance")
+            check_model("unguided", unguided)
+        self.field, self.model = field, model
+        self.unguided = model if unguided is None else unguided
+        self.time_shape = like.shape[: 0 if isinstance(model, ScalarTimeModel) else 1]
+        self._counts_edits = not (
+            torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
+        )
+
+    def __call__(self, state: State, t: Any, guided: bool) -> tuple[Tensor, Sequence[Tensor]]:
+        """The x that conversions use, and the model's one or two outputs."""
+        exact, rounded = state
+        watched = rounded is exact and self._counts_edits and not exact.is_inference()
+        edits = count_edits(exact) if watched else 0
+        output = (self.model if guided else self.unguided)(rounded, t)
+        if watched and count_edits(exact) != edits:
+            raise RuntimeError("the model modified x in place, and x is the sampler's state")
+        return exact, branches_of(output, self.field.guidance, guided)
+
+
+class Stages:
+    """Takes a solver's steps."""
+
+    def __init__(self, caller: Caller, solver: Solver) -> None:
+        self.caller = caller
+        self.memory: Memory = ()
+        self._run = Run(solver, caller.field, caller.time_shape)
+        self._running: Sequence[Tensor] = ()  # guidance's own memory
+        self._upcoming: Any = None
+
+    def step(self, state: State, step: Step, following: Step | None) -> State:
+        run, memory, running, upcoming = self._run, self.memory, self._running, self._upcoming
+        self.memory = ()
+        finished = False
+        while not finished:
+            t, guided = upcoming or _next_call(run, step, state[0], memory)
+            x, branches = self.caller(state, t, guided)
+            moved, memory, running, finished, upcoming = _advance(
+                run, step, following, state[0], x, branches, memory, running
+            )
+            state = moved or state
+            del x, branches  # the model's next call should not find them in its memory
+        self.memory, self._running, self._upcoming = memory, running, upcoming
+        return state
+
+
+@record_type
+class Run(NamedTuple):
+    solver: Solver
+    field: Field
+    time_shape: torch.Size
+
+
+@planned
+def _next_call(run: Run, step: Step, x: Tensor, memory: Memory) -> tuple[Tensor, bool]:
+    """The model's t, and whether guidance may apply there."""
+    solver, field, shape = run
+    t = solver.call_time(field, step, x, memory)
+    return store(x, Stored(t, field.exact_dtype, shape))[0], not cf.is_zero(field.guided_at(t))
+
+
+@planned
+def _advance(
+    run: Run,
+    step: Step,
+    following: Step | None,
+    exact: Tensor,
+    x: Tensor,
+    branches: Sequence[Tensor],
+    memory: Memory,
+    running: Sequence[Tensor],
+) -> tuple[State | None, Memory, Sequence[Tensor], bool, tuple[Tensor, bool] | None]:
+    solver, field, _ = run
+    running = list(running)
+    prediction = field.interpret(branches, x, solver.call_time(field, step, x, memory), running)
+    state, memory, finished = solver.advance(field, step, exact, prediction, memory)
+    ahead = following if finished else step
+    upcoming = None if ahead is None else _next_call(run, ahead, exact, memory)
+    return state, memory, tuple(running), finished, upcoming
+
+
+def check_model(name: str, model: Any) -> None:
+    if not callable(model):
+        raise TypeError(f"{name} must be callable as {name}(x, t), got {type(model).__name__}")

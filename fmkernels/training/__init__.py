@@ -1,0 +1,1 @@
+"""Interpolation, targets and losses."""
