@@ -5,7 +5,7 @@ OUT ?= results
 BIN := .venv/bin
 CSRC := $(shell find csrc -type f)
 
-.PHONY: demo test lint format bench stress sanitize install-check gpu-check
+.PHONY: demo test lint format bench stress sanitize install-check gpu-estimate spill-check gpu-check
 
 .venv/torch:
 	$(PYTHON) -m venv .venv
@@ -55,21 +55,22 @@ sanitize: .venv/dev
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		../../$(BIN)/python -m pytest --quiet --capture=sys -k 'not triton and not reference' \
-		$(foreach name,generated interpolation losses noise checks assignment marginal_field,tests/test_$(name).py)
+		$(foreach name,conformance plans interpolation losses noise checks assignment marginal_field,tests/test_$(name).py)
 
 install-check: .venv/dev
 	PATH="$(abspath $(BIN)):$$PATH" tests/install_check.sh '$(TORCH)'
 
-# Uses the packages that $(PYTHON) already has. The two time limits hold it to eight minutes.
+# Estimates for an H100, from Triton's compiler and launcher over a driver that runs nothing.
+gpu-estimate: .venv/dev
+	$(BIN)/python -m fmkernels.bench.estimate
+
+# Compiles for sm_90 every kernel that the tests run in Triton's interpreter.
+spill-check: .venv/dev
+	rm -rf build/kernels
+	$(BIN)/pytest --quiet --numprocesses auto -k triton --log-kernels build/kernels
+	$(BIN)/python -m tests.triton_targets sm_90 build/kernels
+
+# Uses the packages that $(PYTHON) already has.
 DEVICE ?= cuda
 gpu-check:
-	$(PYTHON) -c 'import torch; torch.zeros(1, device="$(DEVICE)")'
-	mkdir -p '$(OUT)'
-	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m fmkernels > '$(OUT)/self-check.txt' 2>&1; status=$$?; \
-	timeout --signal INT 220 $(PYTHON) -m pytest --quiet --tb short --numprocesses auto \
-		-k '(triton or cuda) and not targets' > '$(OUT)/tests.txt' 2>&1 || status=1; \
-	timeout 180 $(PYTHON) -m fmkernels.bench --device $(DEVICE) --preset core --seconds 0.3 \
-		--json '$(OUT)/bench.json' > /dev/null 2> '$(OUT)/bench.log' || status=1; \
-	$(PYTHON) -m fmkernels.bench --show '$(OUT)/bench.json' > '$(OUT)/bench.md' || status=1; \
-	cd '$(OUT)'; cat self-check.txt bench.md; grep -E 'passed|failed|^(FAILED|ERROR)' tests.txt; exit $$status
+	PYTHON='$(PYTHON)' tests/gpu_check.sh '$(DEVICE)' '$(OUT)'

@@ -1,6 +1,9 @@
 """Runs tests on every back end: Triton on a GPU if there is one, and otherwise interpreted."""
 
 import os
+import pickle
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +16,38 @@ from fmkernels import _C
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--log-kernels", type=Path, help="a folder for tests/triton_targets.py")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _log_kernels(request):
+    folder = request.config.getoption("log_kernels")
+    if folder is None:
+        yield
+        return
+    from fmkernels._runtime import triton_launch
+
+    interpret, launches = triton_launch.interpret_grid, {}
+
+    def log(grid, tensors, numbers):
+        pointers = [triton_launch.Pointer(x.dtype, 0) for x in tensors]
+        misaligned = sum((x.data_ptr() % 16 != 0) << k for k, x in enumerate(tensors))
+        named = replace(
+            grid, kernel=grid.kernel.fn.__name__, programs=1, sizes=(1,) * len(grid.sizes)
+        )
+        test = os.environ["PYTEST_CURRENT_TEST"]
+        launches.setdefault(
+            repr((named, pointers, misaligned)), (named, pointers, misaligned, test)
+        )
+        interpret(grid, tensors, numbers)
+
+    triton_launch.interpret_grid = log
+    yield
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{os.getpid()}.pickle").write_bytes(pickle.dumps(launches))
 
 
 @pytest.fixture(autouse=True)

@@ -11,13 +11,17 @@ import pytest
 MAIN_CASES = ["drawn float32", "drawn bfloat16", "given autocast", "step float32", "step float16"]
 
 
+def run_module(*words):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", *words]
+    return subprocess.check_output(
+        command, env=environment, cwd=Path(__file__).parents[1], text=True
+    )
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_kernels_compile_to_wide_accesses_without_spills(target):
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.triton_targets", target]
-    reports = json.loads(
-        subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])
-    )
+    reports = json.loads(run_module("tests.triton_targets", target))
 
     assert all(reports.values())
     assert all(kernel["spilled_bytes"] == 0 for case in reports.values() for kernel in case)
@@ -26,15 +30,33 @@ def test_kernels_compile_to_wide_accesses_without_spills(target):
         for name in MAIN_CASES
     }
     for kernel in (kernel for case in passes.values() for kernel in case):
-        # The narrow ones are a seed, and a time, an upstream gradient or a partial sum.
+        # The narrow ones are a seed, and times, an upstream gradient or a partial sum.
         assert kernel["wide_accesses"] >= 2
-        assert kernel["narrow_accesses"] <= 2
+        assert kernel["narrow_accesses"] <= 4
         assert kernel["shared_bytes"] <= 32
-    if target.startswith("sm"):
-        # A thread's 16 elements take four Philox calls of 20 products, and not sixteen calls.
-        drawn = passes["drawn float32"] + passes["drawn bfloat16"]
-        assert all(0 < kernel["wide_products"] <= 80 for kernel in drawn)
+    if target == "sm_90":
+        noisy = {"drawn float32": 2**15, "drawn bfloat16": 2**15, "cosine": 2**15}
+        noisy |= {"channels_last": 2**17}
+        noisy |= {f"rows of {n}": 2**20 // n * n for n in (4, 100, 784, 2052)}
+        for name, elements in noisy.items():
+            for kernel in (k for k in reports[name] if k["name"] == "fused_pass"):
+                threads = 128 * kernel["programs"]
+                assert 30 < kernel["instructions"] * threads / elements <= 70, name
 
     assert [len(reports[name]) for name in MAIN_CASES] == [4, 4, 4, 1, 1]
     known = {kernel["hash"] for kernel in reports["drawn float32"] + reports["step float32"]}
     assert {kernel["hash"] for kernel in reports["other sizes"]} <= known
+
+
+def test_launches_over_the_stub_driver():
+    """Triton's real launcher takes the stored kernels' arguments, and torch adds few launches."""
+    expected = {
+        "train": ["4", "1"],
+        "train-cosine": ["4", "2"],
+        "masked-loss+backward": ["5", "0"],
+        "guided-euler-new-dt": ["1", "0"],
+        "cfg-rescale": ["3", "0"],
+    }
+    table = run_module("fmkernels.bench.estimate", "--seconds", "0", "--ops", *expected)
+    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()]
+    assert {row[0]: row[3:5] for row in rows if row and row[0] in expected} == expected

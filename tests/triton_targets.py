@@ -1,17 +1,22 @@
 """Compiles, for GPUs that are not here, the kernels that real calls of the public ops launch.
 
-Run as a script, without TRITON_INTERPRET. It prints one JSON report on each kernel.
+Run as a script, without TRITON_INTERPRET. It prints one JSON report on each kernel or, given a
+folder from `pytest --log-kernels`, fails if any of those kernels spills.
 """
 
 import json
-import re
-import subprocess
+import pickle
 import sys
-import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
+from pathlib import Path
 
 import torch
 import triton
-from fmkernels.backends import triton as backend
+from fmkernels._kernels.elementwise.kernels_jit import finish_sums, fused_pass
+from fmkernels._kernels.posterior.kernel_jit import posterior
+from fmkernels._runtime import triton_launch
+from fmkernels.bench.machine_code import machine_code
 from triton.backends.compiler import GPUTarget
 
 import fmkernels as fm
@@ -33,6 +38,9 @@ class AbsentDevice:
     def get_current_target(self):
         return self.target
 
+    def get_active_torch_device(self):
+        return torch.device("cpu")
+
     def get_current_device(self):
         return 0
 
@@ -53,6 +61,17 @@ def guided_step(dtype, shape=(8, 4, 32, 32), dt=0.1):
     fm.euler_step(x, v, dt, v_uncond=u, guidance=3.0)
 
 
+def noisy(shape, channels_last=False, **options):
+    x1 = torch.empty(shape, dtype=torch.bfloat16)
+    x1 = x1.to(memory_format=torch.channels_last) if channels_last else x1
+    fm.sample_path(x1, **options).loss(torch.empty_like(x1).requires_grad_()).backward()
+
+
+def times_on_device():
+    x = torch.empty(8, 4096)
+    fm.sample(lambda x, t: x, x, times=torch.linspace(0, 1, 4), method="unipc")
+
+
 def irregular():
     x1 = torch.empty(3, 5, 7, 9, dtype=torch.float64).to(memory_format=torch.channels_last)
     pred = torch.empty_like(x1, requires_grad=True)
@@ -68,7 +87,7 @@ def beyond_int32():
 
 def other_sizes():
     """Differs from "drawn float32" and "step float32" in batch size and numbers alone."""
-    for batch in (3, 24, 100):
+    for batch in (3, 16, 100):
         training(torch.float32, torch.float32, True, (batch, 4, 32, 32))
         guided_step(torch.float32, (batch, 4, 32, 32), 1 / batch)
 
@@ -84,61 +103,55 @@ CASES = {
     "posterior 2": lambda: fm.MarginalField(torch.rand(50, 2))(torch.rand(9, 2), 0.5),
     "posterior 8": lambda: fm.MarginalField(torch.rand(50, 8))(torch.rand(9, 8), 0.5),
     "other sizes": other_sizes,
+    "cosine": lambda: noisy((8, 4096), path=fm.Cosine(), t=fm.LogitNormal()),
+    "channels_last": lambda: noisy((8, 16, 32, 32), channels_last=True),
+}
+# These are slow to compile, and no different on the other targets.
+SM_90_CASES = {
+    **{f"rows of {n}": lambda n=n: noisy((2**20 // n, n)) for n in (4, 100, 784, 2052)},
+    "times on device": times_on_device,
 }
 
 
-def nvidia_report(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.check_output(command, text=True)
-    ptx = kernel.asm["ptx"]
-    widths = [
-        int(lanes or 1) * int(bits) // 8
-        for lanes, bits in re.findall(r"(?:ld|st)\.global(?:\.v(\d))?\.[bfu](\d+)", ptx)
-    ]
-    return {
-        "wide_accesses": sum(width >= 16 for width in widths),
-        "narrow_accesses": sum(width < 16 for width in widths),
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "wide_products": ptx.count("mul.wide.u32") + ptx.count("mul.lo.s64"),
-    }
-
-
-def amd_report(kernel):
-    code = kernel.asm["amdgcn"]
-    accesses = re.findall(r"(?:global|buffer)_(?:load|store)_(\w+)", code)
-    return {
-        "wide_accesses": accesses.count("dwordx4"),
-        "narrow_accesses": len(accesses) - accesses.count("dwordx4"),
-        "spilled_bytes": int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", code)[1]),
-        "registers": int(re.search(r"\.vgpr_count:\s*(\d+)", code)[1]),
-    }
-
-
-def main(target):
-    triton.runtime.driver.set_active(AbsentDevice(target))
+def report(target):
     compiled = []
 
-    def compile_instead(device, launches):
-        for kernel, programs, arguments in launches:
-            compiled.append(kernel.warmup(*arguments, grid=(programs,), num_warps=backend.WARPS))
+    def compile_alone(grid, pointers, misaligned):
+        compiled.append((grid, triton_launch.compile_grid(grid, pointers, misaligned)))
+        return lambda *arguments: None, 0, 0, 0, tuple, tuple, (), None
 
-    backend.launch_all = compile_instead
-    describe = nvidia_report if target.backend == "cuda" else amd_report
+    triton_launch._store = compile_alone
     reports = {}
-    for name, case in CASES.items():
+    for name, case in (CASES | SM_90_CASES if target == "sm_90" else CASES).items():
         with fm.use_backend("triton"):
             case()
         reports[name] = [
-            {"name": k.name, "hash": k.hash, "shared_bytes": k.metadata.shared, **describe(k)}
-            for k in compiled
+            {"name": k.name, "hash": k.hash, "programs": grid.programs, **asdict(machine_code(k))}
+            for grid, k in compiled
         ]
         compiled.clear()
     print(json.dumps(reports))
 
 
+def spills(launch):
+    grid, pointers, misaligned, test = launch
+    kernels = {kernel.fn.__name__: kernel for kernel in (fused_pass, finish_sums, posterior)}
+    grid = replace(grid, kernel=kernels[grid.kernel])
+    compiled = triton_launch.compile_grid(grid, pointers, misaligned)
+    return compiled.hash, machine_code(compiled), test
+
+
+def check_spills(folder):
+    launches = {}
+    for file in Path(folder).iterdir():
+        launches |= pickle.loads(file.read_bytes())
+    with ProcessPoolExecutor() as pool:
+        kernels = {digest: rest for digest, *rest in pool.map(spills, launches.values())}
+    spilling = [(code, test) for code, test in kernels.values() if code.spilled_bytes]
+    print(*spilling, f"{len(spilling)} of {len(kernels)} kernels spill", sep="\n")
+    sys.exit(bool(spilling))
+
+
 if __name__ == "__main__":
-    main(TARGETS[sys.argv[1]])
+    triton.runtime.driver.set_active(AbsentDevice(TARGETS[sys.argv[1]]))
+    check_spills(sys.argv[2]) if sys.argv[2:] else report(sys.argv[1])

@@ -64,16 +64,14 @@ def triton_launch(
         def interpret(numbers: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
             tensors = open_buffers(*operands)[0]
             for grid in grids(variant and variant(numbers)):
-                pointers = _picker(grid.buffers)((*operands, *tensors))
-                values = _encoder(grid)(numbers)
-                grid.kernel[(grid.programs,)](pointers, values, grid.sizes, *grid.constants)
+                interpret_grid(grid, (*operands, *tensors), numbers)
             return tensors[:count]
 
         return interpret
 
     driver, index = _driver_of(device), device.index or 0
     current_device, current_stream = driver.get_current_device, driver.get_current_stream
-    pointers = [_Pointer(x.dtype, span_in_bytes(x)) for x in (*operands, *made)]
+    pointers = [Pointer(x.dtype, span_in_bytes(x)) for x in (*operands, *made)]
     stored: dict[Hashable, list[tuple[Any, ...]]] = {}
 
     def launch(numbers: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
@@ -96,6 +94,11 @@ def triton_launch(
     return launch
 
 
+def interpret_grid(grid: Grid, tensors: Sequence[Tensor], numbers: tuple[Any, ...]) -> None:
+    pointers, values = _picker(grid.buffers)(tensors), _encoder(grid)(numbers)
+    grid.kernel[(grid.programs,)](pointers, values, grid.sizes, *grid.constants)
+
+
 def _driver_of(device: torch.device) -> Any:
     try:
         driver = triton.runtime.driver.active
@@ -110,7 +113,7 @@ def _driver_of(device: torch.device) -> Any:
 
 
 @dataclass(frozen=True)
-class _Pointer:
+class Pointer:
     """What Triton asks of a tensor when it compiles."""
 
     dtype: torch.dtype
@@ -124,9 +127,9 @@ class _Pointer:
         return self.span
 
 
-def compile_grid(grid: Grid, pointers: Sequence[_Pointer], misaligned: int) -> Any:
+def compile_grid(grid: Grid, pointers: Sequence[Pointer], misaligned: int) -> Any:
     stand_ins = tuple(
-        _Pointer(
+        Pointer(
             pointers[k].dtype, pointers[k].span, k in grid.vectorized and not misaligned >> k & 1
         )
         for k in grid.buffers
@@ -134,11 +137,17 @@ def compile_grid(grid: Grid, pointers: Sequence[_Pointer], misaligned: int) -> A
     numbers = tuple(0.5 if kind == "f" else _ODD_INT64 for kind in grid.formats)
     sizes = (_ODD_INT64 if grid.wide_sizes else _ODD_INT32,) * len(grid.sizes)
     return grid.kernel.warmup(
-        stand_ins, numbers, sizes, *grid.constants, grid=(1,), num_warps=WARPS
+        stand_ins,
+        numbers,
+        sizes,
+        *grid.constants,
+        grid=(1,),
+        num_warps=WARPS,
+        enable_fp_fusion=True,
     )
 
 
-def _store(grid: Grid, pointers: Sequence[_Pointer], misaligned: int) -> tuple[Any, ...]:
+def _store(grid: Grid, pointers: Sequence[Pointer], misaligned: int) -> tuple[Any, ...]:
     compiled = compile_grid(grid, pointers, misaligned)
     run = compiled.run  # which loads it; the last item below keeps it loaded
     return (

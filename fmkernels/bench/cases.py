@@ -29,6 +29,7 @@ _CORE_SHAPES = [
     (16, 16, 128, 128),
     (2, 16, 21, 60, 104),
 ]
+_SMALL_SHAPES = [(10, 10), (256, 2), (32, 7, 13), (8, 4, 16, 16), (5000, 2)]
 _PAIRED = (256, 1024, 4096)
 _SOLVER_SHAPES = [(1024, 2), (1, 4096, 64), (8, 4096, 64)]
 
@@ -41,6 +42,18 @@ def grid(
 
 PRESETS: dict[str, list[Case]] = {
     "core": grid(CORE_OPS, _CORE_SHAPES),
+    "small": [
+        *grid(["train", "train-cosine", "guided-euler-new-dt"], _SMALL_SHAPES, DTYPES[:1]),
+        Case("interpolate-drawn+jvp", (256, 4, 32, 32)),
+    ],
+    # For a GPU that is lent for minutes, the most telling cases first.
+    "gpu": [
+        *grid(["train", "guided-euler"], [(16, 16, 128, 128)], _USUAL_DTYPES[::-1]),
+        *grid(["guided-euler", "train"], [(128, 16, 128, 128), (256, 2), (256, 4, 32, 32)]),
+        *grid(["train-given", "train-cosine", "sample-unipc"], [(256, 4, 32, 32)]),
+        Case("train", (16, 16, 128, 128), "bfloat16", layout="channels_last"),
+        Case("train", (40000, 100), "bfloat16"),
+    ],
     "recipes": [
         Case(f"recipe-{name}", recipe.shape, str(recipe.dtype).removeprefix("torch."))
         for name, recipe in RECIPES.items()
@@ -61,13 +74,13 @@ PRESETS: dict[str, list[Case]] = {
 }
 
 
-PUBLISHED = ("core", "recipes", "solvers", "couplings", "adapters")
+PUBLISHED = ("core", "small", "recipes", "solvers", "couplings", "adapters")
 
 
 def sweep(count: int, seed: int, most_elements: int = 10**8, ops: Sequence[str] = ()) -> list[Case]:
     """Random cases, with sizes spread evenly in the logarithm from 100 elements up."""
     rng = random.Random(seed)
-    ops = list(ops) or [*CORE_OPS[:2], *single_ops.WORKLOADS, *adapters.SINGLE_CALLS]
+    ops = list(ops) or [*CORE_OPS[:2], *single_ops.SWEPT, *adapters.SINGLE_CALLS]
     rng.shuffle(ops)
     cases = []
     for index in range(count):

@@ -90,8 +90,8 @@ def table(results: Sequence[Result]) -> str:
         rows.append(
             [
                 result["name"],
-                f"{_duration(ours['seconds'])} ±{ours['spread']:.0%}",
-                *[_duration(ours["device_seconds"] or 0)] * on_gpu,
+                f"{duration(ours['seconds'])} ±{ours['spread']:.0%}",
+                *[duration(ours["device_seconds"] or 0)] * on_gpu,
                 *[
                     f"{entries[name]['over_ours']:.2f}x" if name in entries else ""
                     for name in names
@@ -100,7 +100,7 @@ def table(results: Sequence[Result]) -> str:
                 f"{share:.0%}" if share else "",
             ]
         )
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def summary(results: Sequence[Result]) -> str:
@@ -126,15 +126,15 @@ def comparison(before: Sequence[Result], after: Sequence[Result]) -> str:
             rows.append(
                 [
                     result["name"],
-                    _duration(then),
-                    _duration(now),
+                    duration(then),
+                    duration(now),
                     f"{then / now:.2f}x",
                     " to ".join(ratios),
                 ]
             )
     if len(rows) == 1:
         raise ValueError("the two files have no case in common")
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def plot(results: Sequence[Result], path: Path) -> None:
@@ -163,14 +163,14 @@ def plot(results: Sequence[Result], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     unit, scale = (
         ("µs", 1e6) if seconds < 9.995e-4 else ("ms", 1e3) if seconds < 0.9995 else ("s", 1)
     )
     return f"{seconds * scale:.3g} {unit}"
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def markdown(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

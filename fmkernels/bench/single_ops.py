@@ -1,5 +1,6 @@
 """Each public op alone, and with its backward pass."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,16 @@ from torch.nn.functional import mse_loss
 
 import fmkernels as fm
 from fmkernels._runtime.torch_private import tree_leaves
-from fmkernels.bench.workload import Case, Run, Workload, four_ways, in_float64, per_sample
+from fmkernels.bench.workload import (
+    OURS,
+    Case,
+    Run,
+    Workload,
+    compiled,
+    four_ways,
+    in_float64,
+    per_sample,
+)
 
 
 @dataclass(frozen=True)
@@ -138,8 +148,51 @@ def op_workload(op: Op, backward: bool, case: Case) -> Workload:
     return Workload(four_ways(case, ours, eager, runner), verify, passes * first.nbytes)
 
 
-WORKLOADS: dict[str, Callable[[Case], Workload]] = {
+def changing_step(case: Case) -> Workload:
+    """A guided Euler step with a `dt` that no earlier call had."""
+    x, v, u = (case.tensor() for _ in range(3))
+    sizes = itertools.count(0.1, 1e-12)
+
+    def ours() -> Tensor:
+        return fm.euler_step(x, v, next(sizes), v_uncond=u, guidance=3.0)
+
+    def eager() -> Tensor:
+        dt = next(sizes)
+        return torch.add(x, v, alpha=3 * dt).add_(u, alpha=-2 * dt)
+
+    def verify() -> tuple[Tensor, Tensor]:
+        return ours(), _guided_euler(*in_float64([v, u, x]))
+
+    return Workload({OURS: ours, "eager": eager}, verify, 4 * x.nbytes)
+
+
+def interpolation_with_tangent(case: Case) -> Workload:
+    """`torch.func.jvp` in t, with drawn noise."""
+    x1, t = case.tensor(), torch.rand(case.shape[:1], device=case.device)
+    ones = torch.ones_like(t)
+
+    def ours(seed: int | None = None) -> Any:
+        noise = fm.noise_like(x1, seed=seed)
+        return torch.func.jvp(lambda t: fm.interpolate(noise, x1, t), (t,), (ones,))
+
+    def eager() -> Any:
+        return torch.func.jvp(partial(_interpolate, x1, torch.randn_like(x1)), (t,), (ones,))
+
+    def verify() -> tuple[Any, Any]:
+        x0 = fm.noise_like(x1, seed=1).materialize(torch.float64)
+        return ours(1), (_interpolate(x1.double(), x0, t), x1 - x0)
+
+    return Workload(
+        {OURS: ours, "eager": eager, "compiled": compiled(eager, case)}, verify, 3 * x1.nbytes
+    )
+
+
+SWEPT: dict[str, Callable[[Case], Workload]] = {
     name + suffix: partial(op_workload, op, bool(suffix))
     for name, op in OPS.items()
     for suffix in ("", "+backward")
+}
+WORKLOADS = SWEPT | {
+    "guided-euler-new-dt": changing_step,
+    "interpolate-drawn+jvp": interpolation_with_tangent,
 }

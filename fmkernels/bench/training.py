@@ -1,5 +1,6 @@
 """Training ops: interpolation, the loss and its backward pass, around a free model."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 import fmkernels as fm
-from fmkernels.bench.recipes import RECIPES, Model, Recipe, plain_meta, uniform
-from fmkernels.bench.workload import Case, Run, Workload, four_ways, installed
+from fmkernels.bench.recipes import RECIPES, Fused, Model, Recipe, plain_meta, uniform
+from fmkernels.bench.workload import Case, Run, Workload, four_ways, installed, per_sample
 
 
 class FreeModel:
@@ -83,6 +84,27 @@ def given_noise(case: Case) -> Workload:
     return Workload(contestants, verify, 7 * x1.nbytes)
 
 
+def _logit_normal(x1: Tensor) -> Tensor:
+    return torch.randn(len(x1), device=x1.device).sigmoid_()
+
+
+def _plain_cosine(model: Model, x1: Tensor, x0: Tensor, t: Tensor) -> Tensor:
+    angle = t * (math.pi / 2)
+    sin, cos = per_sample(angle.sin(), x1), per_sample(angle.cos(), x1)
+    pred = model(torch.addcmul(sin * x1, cos, x0), t)
+    velocity = (cos * x1).addcmul_(sin, x0, value=-1).mul_(math.pi / 2)
+    errors = mse_loss(pred, velocity, reduction="none").mean(list(range(1, x1.ndim)))
+    return (errors / torch.addcmul(0.5 - t, t, t)).mean() / math.pi
+
+
+_COSINE, _LOGIT_NORMAL, _COS_MAP = fm.Cosine(), fm.LogitNormal(), fm.CosMapWeighting()
+
+
+def _fused_cosine(model: Model, x1: Tensor) -> Fused:
+    batch = fm.sample_path(x1, path=_COSINE, t=_LOGIT_NORMAL)
+    return batch.loss(model(batch.x_t, batch.t), weight=_COS_MAP), batch
+
+
 def matcher_loss(matcher: Any, model: Model, x1: Tensor, x0: Tensor) -> Tensor:
     t, x_t, target = matcher.sample_location_and_conditional_flow(x0, x1)
     return mse_loss(model(x_t, t), target)
@@ -109,5 +131,8 @@ def _peers() -> dict[str, Callable[[Model, Tensor, Tensor], Tensor]]:
 WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     "train": drawn_noise,
     "train-given": given_noise,
+    "train-cosine": partial(
+        recipe_workload, Recipe(_logit_normal, _plain_cosine, _fused_cosine, ())
+    ),
     **{f"recipe-{name}": partial(recipe_workload, recipe) for name, recipe in RECIPES.items()},
 }

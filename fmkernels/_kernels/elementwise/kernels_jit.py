@@ -40,8 +40,8 @@ def fused_pass(
     OPERANDS: tl.constexpr = len(ACCESS) - len(RESULTS) - len(STORED_VALUES)
     program = tl.program_id(0).to(INDEX)
     rest, column_tile = _divide(program, sizes, 0)
-    first_row, position, flat_row = _rows(rest, sizes, ROWS, TILE[3], TILE[4])
-    row_inside = first_row + tl.arange(0, ROWS)[:, None] < sizes[1]
+    first_row, position = _rows(rest, sizes, ROWS, TILE[3], TILE[4])
+    row_inside = first_row + tl.arange(0, ROWS)[:, None] < sizes[1] * TILE[5]
     first_column = column_tile * COLUMNS
     if NOISE_ORDER == "shifted":
         # Each row starts early, at the first element of a Philox counter.
@@ -93,7 +93,7 @@ def fused_pass(
             if ACCESS[k][0] == "tile sum":
                 _store(buffers[k] + program, total, None)
             else:
-                _store(buffers[k] + flat_row * sizes[2] + column_tile, total, row_inside)
+                _store(buffers[k] + position[TILE[3]] * sizes[2] + column_tile, total, row_inside)
         else:
             address = buffers[k] + _offset(position, column, sizes, ACCESS[k][1])
             if ACCESS[k][0] == "elements":
@@ -138,7 +138,7 @@ def _divide(n, sizes, DIVISOR: tl.constexpr):
 
 @triton.jit
 def _rows(rest, sizes, ROWS: tl.constexpr, AXES: tl.constexpr, PLANAR: tl.constexpr):
-    """A tile's first row, its rows' positions along the outer axes, and their numbers among all."""
+    """A tile's first row, and its rows' positions along the outer axes, and last their own numbers."""
     within = tl.arange(0, ROWS)[:, None]
     if PLANAR:
         outer, row_tile = _divide(rest, sizes, 1)
@@ -151,7 +151,7 @@ def _rows(rest, sizes, ROWS: tl.constexpr, AXES: tl.constexpr, PLANAR: tl.conste
     for axis in tl.static_range(1 if PLANAR else 0, AXES - 1):
         outer, index = _divide(outer, sizes, 1 + axis)
         position = position + (index,)
-    return first_row, position + (outer,), flat_row
+    return first_row, position + (outer, flat_row)
 
 
 @triton.jit
@@ -198,16 +198,18 @@ def _noise(
         # The noise runs down the tile's columns.
         column = first_column + tl.arange(0, COLUMNS)[:, None]
         start = _offset((first_row,) + position[1:], column, sizes, STRIDES)
-        return tl.trans(normal_runs(seed, first_index + start, COLUMNS, ROWS, DTYPE))
-    elif ORDER == "paired":
-        run = normal_runs(seed, first_index + 2 * first_row, 1, 2 * ROWS, DTYPE)
-        return tl.reshape(run, (ROWS, 2))
+        return tl.trans(normal_runs(seed, first_index + start, COLUMNS, ROWS, 4, DTYPE))
+    elif ORDER == "flat":
+        run = normal_runs(
+            seed, first_index + first_row * COLUMNS, 1, ROWS * COLUMNS, TILE[6], DTYPE
+        )
+        return tl.reshape(run, (ROWS, COLUMNS))
     elif ORDER == "scattered":
         column = first_column + tl.arange(0, COLUMNS)[None, :]
         return normal_at(seed, first_index + _offset(position, column, sizes, STRIDES), DTYPE)
     else:
         start = _offset(position, first_column, sizes, STRIDES)
-        return normal_runs(seed, first_index + start, ROWS, COLUMNS, DTYPE)
+        return normal_runs(seed, first_index + start, ROWS, COLUMNS, TILE[6], DTYPE)
 
 
 @triton.jit

@@ -7,13 +7,32 @@ from fmkernels._kernels.elementwise.series_jit import cosine, sine
 
 
 @triton.jit
-def normal_runs(seed, first, RUNS: tl.constexpr, LENGTH: tl.constexpr, DTYPE: tl.constexpr):
-    """[RUNS, LENGTH] values, from the int64 index `first` of each run, which 4 divides."""
-    counter = (first >> 2) + tl.arange(0, LENGTH // 4)[None, :]
-    word0, word1, word2, word3 = _philox(seed, tl.broadcast_to(counter, (RUNS, LENGTH // 4)))
+def normal_runs(
+    seed, first, RUNS: tl.constexpr, LENGTH: tl.constexpr, PIECE: tl.constexpr, DTYPE: tl.constexpr
+):
+    """[RUNS, LENGTH] values, from the int64 index `first` of each run, which 4 divides.
+
+    A thread draws a PIECE of 4 or 8, which is what it loads at a time, so no value changes threads.
+    """
+    piece = tl.broadcast_to(tl.arange(0, LENGTH // PIECE)[None, :], (RUNS, LENGTH // PIECE))
+    counter = (first >> 2) + piece * (PIECE // 4)
+    values = _four(seed, counter, DTYPE)
+    if PIECE == 8:
+        later = _four(seed, counter + 1, DTYPE)
+        pairs = ()
+        for k in tl.static_range(4):
+            pairs = pairs + (tl.join(values[k], later[k]),)
+        values = pairs
+    joined = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
+    return tl.reshape(joined, (RUNS, LENGTH))
+
+
+@triton.jit
+def _four(seed, counter, DTYPE: tl.constexpr):
+    word0, word1, word2, word3 = _philox(seed, counter)
     value0, value1 = _box_muller(word0, word1, DTYPE)
     value2, value3 = _box_muller(word2, word3, DTYPE)
-    return tl.reshape(tl.join(tl.join(value0, value2), tl.join(value1, value3)), (RUNS, LENGTH))
+    return value0, value1, value2, value3
 
 
 @triton.jit

@@ -7,11 +7,13 @@ import math
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
+from fmkernels._forms.values import row_major_strides
 from fmkernels._kernels.elementwise.layout import Layout, Strides
 
 _NARROWEST_SPLIT_ROW = 32
 _WIDEST_ACCESS = 8  # elements: 16 bytes of half precision
 _FEWEST_TRANSPOSED_ROWS = 16
+_LONGEST_FLAT_ROW = 256
 
 # A stride is a multiple of one of the kernel's sizes, or with no place a constant: (place, factor).
 Stride: TypeAlias = tuple[int, int]
@@ -26,11 +28,24 @@ class Tiling:
 
     Where that axis is short, rows run on through all the outer axes. Otherwise the tile is
     `planar`: it has one position along those, and so one time and one set of coefficients.
+    Where rows are short and of an awkward length, the tile is `flat`: its rows are single elements or pairs.
     """
 
     def __init__(self, layout: Layout, tile: int, noises: Collection[int], phases: int) -> None:
-        self.noise_order = _noise_order(layout.sizes, [layout.strides[k] for k in noises], phases)
-        if self.noise_order == "aligned":
+        noise_strides = [layout.strides[k] for k in noises]
+        self.noise_order = _noise_order(layout.sizes, noise_strides, phases)
+        in_order = row_major_strides(layout.sizes)
+        self.flat = (
+            len(layout.sizes) > 1
+            and layout.sizes[-1] % 4 != 0
+            and layout.sizes[-1] < _LONGEST_FLAT_ROW
+            and not layout.kept
+            and phases == ZERO
+            and all(strides == in_order for strides in noise_strides)
+        )
+        if self.flat:
+            self.noise_order, layout = "flat", _in_pieces(layout, 2 - layout.sizes[-1] % 2)
+        elif self.noise_order == "aligned":
             layout = _without_idle_lanes(layout, tile)
         self.layout = layout
         *outer, columns = layout.sizes
@@ -41,7 +56,9 @@ class Tiling:
         self.tile_rows = tile // self.tile_columns
         if transposed:
             self.tile_rows = _tile_width(outer[-1], self.tile_rows)
-        self.planar = len(outer) > 1 and (transposed or _fills(outer[-1], self.tile_rows))
+        self.planar = (
+            len(outer) > 1 and not self.flat and (transposed or _fills(outer[-1], self.tile_rows))
+        )
 
         rows = outer[-1] if self.planar else math.prod(outer)
         column_tiles, row_tiles = -(-reach // self.tile_columns), -(-rows // self.tile_rows)
@@ -53,7 +70,8 @@ class Tiling:
 
         dense = [s for k, s in layout.strides.items() if s[-1] == 1 and k not in noises]
         self.multiple = math.gcd(_WIDEST_ACCESS, columns, *[n for s in dense for n in s[:-1]])
-        self.sizes = [columns // self.multiple, rows]
+        self.row_multiple = math.gcd(_WIDEST_ACCESS, rows) if self.flat and columns == 1 else 1
+        self.sizes = [columns // self.multiple, rows // self.row_multiple]
         # Outer axes go innermost first, and nothing divides by the outermost.
         divisors = [column_tiles, row_tiles, *outer[-2:0:-1]] if self.planar else [column_tiles]
         for divisor in divisors if self.planar else [*divisors, *outer[:0:-1]]:
@@ -80,7 +98,9 @@ class Tiling:
         return max([self.programs * tile, *spans]) < 2**31 - 2 * tile
 
     def _describe(self, strides: Strides, dense: bool) -> tuple[Stride, ...]:
-        """Along the columns, the rows and each axis further out."""
+        """Along the columns, the rows, each axis further out, and the rows' numbers among all."""
+        if self.flat and strides == row_major_strides(self.layout.sizes):
+            return (_NO_PLACE, 1), *[(_NO_PLACE, 0)] * self.axes, (_NO_PLACE, self.tile_columns)
         described = []
         for axis, stride in enumerate((*strides[::-1], 0)[: 1 + self.axes]):
             if stride <= 1:
@@ -89,7 +109,7 @@ class Tiling:
                 factor = self.multiple if dense and axis else 1
                 described.append((len(self.sizes), factor))
                 self.sizes.append(stride // factor)
-        return tuple(described)
+        return (*described, (_NO_PLACE, 0))
 
 
 def _noise_order(sizes: Sequence[int], strides: Sequence[Strides], phases: int) -> str:
@@ -104,8 +124,6 @@ def _noise_order(sizes: Sequence[int], strides: Sequence[Strides], phases: int) 
         return "aligned"
     if len(sizes) > 1 and sizes[-2] >= _FEWEST_TRANSPOSED_ROWS and has_whole_counters(-2):
         return "transposed"
-    if phases == ZERO and sizes[-1] == 2 and {*strides} == {(2, 1)}:
-        return "paired"
     if phases != MIXED and sizes[-1] >= 4 and len({*strides}) == 1 == strides[0][-1]:
         return "shifted"
     return "scattered"
@@ -118,6 +136,11 @@ def _without_idle_lanes(layout: Layout, tile: int) -> Layout:
     # Sums over rows would get a partial sum for each piece.
     if not outer or layout.kept or piece < 4 or _fills(columns, _tile_width(columns, tile)):
         return layout
+    return _in_pieces(layout, piece)
+
+
+def _in_pieces(layout: Layout, piece: int) -> Layout:
+    *outer, columns = layout.sizes
     strides = {k: (*s[:-1], piece * s[-1], s[-1]) for k, s in layout.strides.items()}
     return Layout((*outer, columns // piece, piece), 0, strides)
 

@@ -53,6 +53,7 @@ class _Binding:
         }
         self.used = self.read | set(self.outputs).difference(self.summed)
 
+        self.has_halves = any(tensors[k].element_size() == 2 for k in self.used)
         strides = buffer_strides(program, tensors)
         layout = pass_layout(
             program, operands[0], outputs, {k: strides[k] for k in sorted(self.used)}
@@ -118,6 +119,8 @@ class _Binding:
                     tiling.multiple,
                     tiling.axes,
                     tiling.planar,
+                    tiling.row_multiple,
+                    8 if self.has_halves and max(tiling.multiple, tiling.row_multiple) == 8 else 4,
                 ),
                 tiling.noise_order if self.noises else "aligned",
                 self.noises[0] if self.noises else 0,
