@@ -55,7 +55,9 @@ sanitize: .venv/dev
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		../../$(BIN)/python -m pytest --quiet --capture=sys -k 'not triton and not reference' \
-		$(foreach name,conformance plans interpolation losses noise checks assignment marginal_field,tests/test_$(name).py)
+		tests/kernels tests/runtime/test_plans.py tests/couplings/test_assignment.py \
+		tests/training/test_interpolation.py tests/training/test_losses.py \
+		tests/test_noise.py tests/test_checks.py tests/test_marginal_field.py
 
 install-check: .venv/dev
 	PATH="$(abspath $(BIN)):$$PATH" tests/install_check.sh '$(TORCH)'
@@ -68,7 +70,7 @@ gpu-estimate: .venv/dev
 spill-check: .venv/dev
 	rm -rf build/kernels
 	$(BIN)/pytest --quiet --numprocesses auto -k triton --log-kernels build/kernels
-	$(BIN)/python -m tests.triton_targets sm_90 build/kernels
+	$(BIN)/python -m tests.kernels.triton_targets sm_90 build/kernels
 
 # Uses the packages that $(PYTHON) already has.
 DEVICE ?= cuda

@@ -9,17 +9,34 @@ LARGEST_ASSIGNMENT: int
 _Instruction = tuple[str, Sequence[int]]
 _Port = tuple[int, int, Sequence[int], int]
 
-def plan_runner(
-    cache: dict[Any, Any], roles: dict[type, Any], record: Callable[..., Any]
-) -> Callable[[Callable[..., Any], tuple[Any, ...], str, bool], Any]: ...
-def make_plan(
-    reads: Sequence[int],
-    constants: Sequence[Any],
-    instructions: Sequence[_Instruction],
-    guards: Sequence[tuple[int, bool]],
-    launches: Sequence[tuple[Callable[..., Any], Sequence[int], Sequence[int]]],
-    result: tuple[str, Any],
-) -> Any: ...
+_Run = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+
+class Plan:
+    def __init__(
+        self,
+        reads: Sequence[int],
+        constants: Sequence[Any],
+        instructions: Sequence[_Instruction],
+        guards: Sequence[tuple[int, bool]],
+        launches: Sequence[tuple[Callable[..., Any], Sequence[int], Sequence[int]]],
+        result: tuple[str, Any],
+    ) -> None: ...
+
+class Runner:
+    def __init__(
+        self,
+        cache: dict[int, Any],
+        roles: dict[type, Any],
+        record: Callable[..., Plan],
+        remember: Callable[[int, Any], None],
+    ) -> None: ...
+    def plain(self) -> _Run: ...
+    def guarded(
+        self,
+        context: Any,
+        is_grad_enabled: Callable[[], bool],
+        watchers: Sequence[Callable[[], Any]],
+    ) -> _Run: ...
 
 class Buffers:
     def __init__(

@@ -19,7 +19,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--log-kernels", type=Path, help="a folder for tests/triton_targets.py")
+    parser.addoption(
+        "--log-kernels", type=Path, help="a folder for tests/kernels/triton_targets.py"
+    )
 
 
 @pytest.fixture(autouse=True, scope="session")

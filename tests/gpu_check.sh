@@ -27,13 +27,13 @@ bench() {
 }
 # Each worker holds a CUDA context of its own.
 tests="pytest --verbose --tb short --numprocesses auto --maxprocesses 6 --dist worksteal"
-first="tests/test_noise.py tests/test_path_sample.py tests/test_devices.py"
+first="tests/test_noise.py tests/training/test_path_sample.py tests/test_devices.py"
 
 step self-check 30 fmkernels
 step first-tests 70 $tests -k 'triton or cuda' $first
 bench against-eager 80 --preset gpu --no-compile
 bench against-compiled 80 --shapes 16x16x128x128 --ops train guided-euler --dtypes bfloat16
-step conformance 90 $tests -k triton tests/test_conformance.py
+step conformance 90 $tests -k 'triton and not targets' tests/kernels
 step other-tests 150 $tests -k '(triton or cuda) and not targets' \
-    $(printf ' --ignore %s' $first tests/test_conformance.py)
+    $(printf ' --ignore %s' $first tests/kernels)
 exit $status

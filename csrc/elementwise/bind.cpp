@@ -7,7 +7,7 @@ namespace fm {
 namespace {
 
 // Shorter passes end sooner than another thread could use the GIL.
-constexpr int64_t kElementsToReleaseGil = 8192;
+constexpr int64_t kElementsToReleaseGil = 32768;
 constexpr int kMaxBuffers = 64, kMaxNumbers = 256;
 
 // A pass, and the buffer of each of its arrays.
@@ -36,9 +36,9 @@ struct Launcher {
         addresses[buffers.size() + k] = scratch.get() + (k ? scratch_ends[k - 1] : 0);
       }
     }
-    const int64_t elements = pass ? pass->first.elements : prelude->elements;
+    const int64_t elements = std::max(pass ? pass->first.work() : 0, prelude ? prelude->work() : 0);
     Arguments arguments;
-    arguments.threads = elements < kElementsPerThread / 2 ? 1 : count_threads().cast<int>();
+    arguments.threads = elements < 2 * kElementsPerThread ? 1 : count_threads().cast<int>();
     PyObject* const* numbers = &PyTuple_GET_ITEM(given[0], 0);
     if (pass) read_arguments(numbers, addresses, arguments);
     double prelude_numbers[kMaxNumbers];

@@ -229,7 +229,7 @@ void run_tiles(const Pass& pass, const Arguments& arguments, double* tile_sums) 
     for (int64_t tile = pass.tiles * thread / threads; tile < end; ++tile) worker.run(tile);
     if (pass.outgrows_cache) finish_bypassing();
   };
-  const int64_t useful = pass.elements * (pass.draws_noise ? 4 : 1) / kElementsPerThread;
+  const int64_t useful = pass.work() / kElementsPerThread;
   if (arguments.threads < 2 || useful < 2) return run_share(0, 1);
   // Always torch's own team size: libgomp would otherwise end and restart pool threads.
 #pragma omp parallel num_threads(arguments.threads)
@@ -244,7 +244,7 @@ void run_tiles(const Pass& pass, const Arguments& arguments, double* tile_sums) 
 void FM_ISA::run_prelude(const Prelude& prelude, char* const* buffers, const double* numbers,
                          int threads) {
   const int64_t chunks = (prelude.elements + kChunk - 1) / kChunk;
-  if (threads < 2 || prelude.elements < kElementsPerThread) {
+  if (threads < 2 || prelude.work() < 2 * kElementsPerThread) {
     return run_chunks(prelude, buffers, numbers, 0, chunks);
   }
 #pragma omp parallel num_threads(threads)

@@ -75,6 +75,8 @@ struct Pass {
        const std::vector<ArraySpec>& arrays, const std::vector<std::array<int, 3>>& terms,
        std::vector<int> results);
 
+  int64_t work() const { return elements * (draws_noise ? 4 : 1); }
+
   Formula formula;
   bool wide;  // arithmetic in double
   std::vector<int64_t> sizes;
@@ -116,6 +118,8 @@ struct Prelude {
   std::vector<Port> loads, stores;
   int numbers;
   std::vector<Instruction> instructions;
+
+  int64_t work() const { return elements * (1 + instructions.size()); }
 };
 
 // What changes from one run of a pass to the next.

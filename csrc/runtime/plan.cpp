@@ -44,7 +44,6 @@ class Plan {
     for (size_t k = 0; k < call.numbers.size(); ++k) {
       values.push_back(PyFloat_AsDouble(call.numbers[k]));
     }
-    if (PyErr_Occurred()) return PyErr_Clear(), py::object();  // an integer past a double's range
     for (int tensor : reads_) values.push_back(as_double(call.tensors[tensor]));
     std::copy(constant_values_.begin(), constant_values_.end(), values.extend(constants_.size()));
     for (const auto [operation, a, b, c] : instructions_) {
@@ -132,52 +131,83 @@ class Plan {
   const Result result_;
 };
 
-py::object run_plan(PyObject* capsule, Signature& call) {
-  const auto* plan = static_cast<const Plan*>(PyCapsule_GetPointer(capsule, nullptr));
-  if (!plan) throw py::error_already_set();
-  return plan->run(call);
+using KeyedPlan = std::pair<Key, std::shared_ptr<const Plan>>;
+
+py::object run_if_it_fits(PyObject* capsule, Signature& call) {
+  const auto* entry = static_cast<const KeyedPlan*>(PyCapsule_GetPointer(capsule, nullptr));
+  if (!entry) throw py::error_already_set();
+  return entry->first.matches(call) ? entry->second->run(call) : py::object();
 }
 
-// Gives `run(function, arguments, back end, grad enabled)`. `cache` maps keys to tuples of plans.
-// If none of them fits, `record(function, arguments, key, tensors)` returns one that does, or None.
-// A plan whose result is NotImplemented leaves the call to the function itself.
-py::object plan_runner(py::dict cache, py::dict roles, py::object record) {
-  return fast_function([=](PyObject* const* parts, Py_ssize_t count) -> py::object {
-    if (count != 4 || !PyTuple_Check(parts[1])) throw py::type_error("expected four arguments");
-    const py::handle function = parts[0], arguments = parts[1];
+// fmkernels/_runtime/plans.py holds the cache, and has the two functions that fill it.
+struct Runner {
+  py::dict cache, roles;
+  py::object record, remember;
+
+  py::object run(py::handle function, py::handle arguments, PyObject* backend,
+                 PyObject* grad) const {
     Signature call(roles.ptr());
+    call.constants.add(function.ptr());
     py::object result;
-    if (call.add(parts[2]) && call.add(parts[3]) && call.add(parts[1])) {
-      const py::tuple key = call.key(function.ptr());
+    if (call.add(backend) && call.add(grad) && call.add(arguments.ptr())) {
+      const py::object hash = call.hash();
       const auto plans =
-          py::reinterpret_borrow<py::object>(PyDict_GetItemWithError(cache.ptr(), key.ptr()));
-      if (!plans && PyErr_Occurred()) throw py::error_already_set();
+          py::reinterpret_borrow<py::object>(PyDict_GetItem(cache.ptr(), hash.ptr()));
       for (Py_ssize_t k = 0; plans && !result && k < PyTuple_Size(plans.ptr()); ++k) {
-        result = run_plan(PyTuple_GET_ITEM(plans.ptr(), k), call);
+        result = run_if_it_fits(PyTuple_GET_ITEM(plans.ptr(), k), call);
       }
       if (!result) {
         py::list tensors;
         for (size_t k = 0; k < call.tensors.size(); ++k) tensors.append(call.tensors[k]);
-        const py::object plan = record(function, arguments, key, tensors);
-        if (!plan.is_none()) result = run_plan(plan.ptr(), call);
+        const auto plan = record(function, arguments, tensors).cast<std::shared_ptr<Plan>>();
+        remember(hash, py::capsule(new KeyedPlan(Key(call), plan),
+                                   [](void* entry) { delete static_cast<KeyedPlan*>(entry); }));
+        result = plan->run(call);
       }
     }
+    // A plan whose result is NotImplemented leaves the call to the function itself.
     if (result && result.ptr() != Py_NotImplemented) return result;
     return checked(PyObject_Call(function.ptr(), arguments.ptr(), nullptr));
+  }
+};
+
+// Gives `run(function, arguments)`, which asks nothing of the thread's state.
+py::object plain_runner(const Runner& runner) {
+  return fast_function([runner](PyObject* const* parts, Py_ssize_t count) {
+    if (count != 2 || !PyTuple_Check(parts[1])) throw py::type_error("expected two arguments");
+    return runner.run(parts[0], parts[1], Py_None, Py_None);
+  });
+}
+
+// The same, but the function itself runs while a recording is under way or any of `watchers` is
+// true, and the back end and the grad mode are part of the key.
+py::object guarded_runner(const Runner& runner, py::object context, py::object is_grad_enabled,
+                          std::vector<py::object> watchers) {
+  const py::object backend = checked(PyUnicode_InternFromString("backend"));
+  const py::object recorder = checked(PyUnicode_InternFromString("recorder"));
+  return fast_function([=](PyObject* const* parts, Py_ssize_t count) {
+    if (count != 2 || !PyTuple_Check(parts[1])) throw py::type_error("expected two arguments");
+    bool watched = !checked(PyObject_GetAttr(context.ptr(), recorder.ptr())).is_none();
+    for (const py::object& watcher : watchers) {
+      watched = watched || PyObject_IsTrue(checked(PyObject_CallNoArgs(watcher.ptr())).ptr());
+    }
+    if (watched) return checked(PyObject_Call(parts[0], parts[1], nullptr));
+    return runner.run(parts[0], parts[1],
+                      checked(PyObject_GetAttr(context.ptr(), backend.ptr())).ptr(),
+                      checked(PyObject_CallNoArgs(is_grad_enabled.ptr())).ptr());
   });
 }
 
 }  // namespace
 
 void bind_plans(py::module_& module) {
-  module.def("plan_runner", plan_runner);
-  module.def("make_plan", [](std::vector<int> reads, std::vector<py::object> constants,
-                             const std::vector<InstructionSpec>& instructions,
-                             std::vector<Plan::Guard> guards, std::vector<Plan::Launch> launches,
-                             py::handle result) {
-    return py::capsule(new Plan(reads, constants, instructions, guards, launches, result),
-                       [](void* plan) { delete static_cast<Plan*>(plan); });
-  });
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
+      .def(py::init<std::vector<int>, std::vector<py::object>, const std::vector<InstructionSpec>&,
+                    std::vector<Plan::Guard>, std::vector<Plan::Launch>, py::handle>());
+  py::class_<Runner>(module, "Runner")
+      .def(py::init<py::dict, py::dict, py::object, py::object>())
+      .def("plain", plain_runner)
+      .def("guarded", guarded_runner);
 }
 
 }  // namespace fm

@@ -59,8 +59,10 @@ class Signature {
     if (argument == Py_None || type == &PyBool_Type) return add_identity(argument);
     if (type == &PyUnicode_Type) return add_text(argument);
     if (PyFloat_Check(argument) || type == &PyLong_Type) {
+      int overflow = 0;
+      if (type == &PyLong_Type) PyLong_AsLongLongAndOverflow(argument, &overflow);
       numbers.add(argument);
-      return add_identity(type == &PyLong_Type ? &PyLong_Type : &PyFloat_Type);
+      return !overflow && add_identity(type == &PyLong_Type ? &PyLong_Type : &PyFloat_Type);
     }
     if (type == &PyTuple_Type || type == &PyList_Type) return add_items(argument);
     PyObject* role = PyDict_GetItem(roles_, reinterpret_cast<PyObject*>(type));
@@ -73,24 +75,24 @@ class Signature {
       case Role::kSizes:
         return add_sizes(argument);
       case Role::kConstant:
-        constants_.add(argument);
+        constants.add(argument);
         return add_identity(type);
     }
     return false;
   }
 
-  py::tuple key(PyObject* function) const {
-    py::tuple key(2 + constants_.size());
-    py::bytes words(reinterpret_cast<const char*>(words_.data()), 8 * words_.size());
-    PyTuple_SET_ITEM(key.ptr(), 0, Py_NewRef(function));
-    PyTuple_SET_ITEM(key.ptr(), 1, words.release().ptr());
-    for (size_t k = 0; k < constants_.size(); ++k) {
-      PyTuple_SET_ITEM(key.ptr(), 2 + k, Py_NewRef(constants_[k]));
-    }
-    return key;
+  // Of all that is described. Plans under one hash tell their own calls by `Key::matches`.
+  py::object hash() const {
+    uint64_t hash = 0;
+    const auto mix = [&](uint64_t word) { hash = ((hash << 5 | hash >> 59) ^ word) * kOddFactor; };
+    for (size_t k = 0; k < words.size(); ++k) mix(words[k]);
+    for (size_t k = 0; k < constants.size(); ++k) mix(py::hash(constants[k]));
+    return checked(PyLong_FromUnsignedLongLong(hash >> 4));
   }
 
-  Objects tensors;  // each once
+  ShortList<int64_t, 256> words;
+  Objects constants;  // compared by Python's rules
+  Objects tensors;    // each once
   Objects numbers;
   Objects records;  // but not those that are tuples
 
@@ -99,14 +101,14 @@ class Signature {
   enum Tag : int64_t { kText = 1, kTensor, kRepeatedTensor };
 
   bool add_identity(const void* immortal) {
-    words_.push_back(reinterpret_cast<intptr_t>(immortal));
+    words.push_back(reinterpret_cast<intptr_t>(immortal));
     return true;
   }
 
   bool add_text(PyObject* text) {
     if (!PyUnicode_Check(text) || !PyUnicode_IS_ASCII(text)) return false;
     const int64_t length = PyUnicode_GET_LENGTH(text);
-    int64_t* to = words_.extend(2 + length / 8);
+    int64_t* to = words.extend(2 + length / 8);
     to[0] = length << 8 | kText;
     to[1 + length / 8] = 0;
     std::memcpy(to + 1, PyUnicode_DATA(text), length);
@@ -116,7 +118,7 @@ class Signature {
   bool add_items(PyObject* sequence) {
     if (++containers_ > kMostContainers) return false;
     add_identity(Py_TYPE(sequence));
-    words_.push_back(PySequence_Fast_GET_SIZE(sequence));
+    words.push_back(PySequence_Fast_GET_SIZE(sequence));
     for (Py_ssize_t k = 0; k < PySequence_Fast_GET_SIZE(sequence); ++k) {
       if (!add(PySequence_Fast_GET_ITEM(sequence, k))) return false;
     }
@@ -128,7 +130,7 @@ class Signature {
     records.add(record);
     const py::object attributes = checked(PyObject_GenericGetDict(record, nullptr));
     add_identity(Py_TYPE(record));
-    words_.push_back(PyDict_GET_SIZE(attributes.ptr()));
+    words.push_back(PyDict_GET_SIZE(attributes.ptr()));
     PyObject *name, *value;
     for (Py_ssize_t at = 0; PyDict_Next(attributes.ptr(), &at, &name, &value);) {
       if (!add_text(name) || !add(value)) return false;
@@ -138,11 +140,11 @@ class Signature {
 
   bool add_sizes(PyObject* sizes) {
     add_identity(Py_TYPE(sizes));
-    words_.push_back(PyTuple_GET_SIZE(sizes));
+    words.push_back(PyTuple_GET_SIZE(sizes));
     for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(sizes); ++k) {
       PyObject* size = PyTuple_GET_ITEM(sizes, k);
       int overflow = 1;
-      if (PyLong_Check(size)) words_.push_back(PyLong_AsLongLongAndOverflow(size, &overflow));
+      if (PyLong_Check(size)) words.push_back(PyLong_AsLongLongAndOverflow(size, &overflow));
       if (overflow) return false;
     }
     return true;
@@ -151,14 +153,14 @@ class Signature {
   bool add_tensor(PyObject* tensor) {
     for (size_t k = 0; k < tensors.size(); ++k) {
       if (tensors[k] != tensor) continue;
-      words_.push_back(k << 8 | kRepeatedTensor);
+      words.push_back(k << 8 | kRepeatedTensor);
       return true;
     }
     tensors.add(tensor);
     const bool differentiated = requires_grad(tensor);
     TensorView view;
     if (is_negated(tensor) || !view_tensor(tensor, view)) return false;
-    int64_t* to = words_.extend(2 + 2 * view.rank);
+    int64_t* to = words.extend(2 + 2 * view.rank);
     to[0] = int64_t{view.dtype} << 24 | view.rank << 9 | differentiated << 8 | kTensor;
     to[1] = int64_t{view.device_type} << 32 | uint32_t(view.device_index);
     std::copy_n(view.sizes, view.rank, to + 2);
@@ -167,10 +169,36 @@ class Signature {
   }
 
   static constexpr int kMostContainers = 256;  // which also ends a list that holds itself
+  static constexpr uint64_t kOddFactor = 0x9E3779B97F4A7C15;
   PyObject* const roles_;
   int containers_ = 0;
-  ShortList<int64_t, 256> words_;
-  Objects constants_;
+};
+
+// A signature's words and constants, kept.
+class Key {
+ public:
+  explicit Key(const Signature& call)
+      : words_(call.words.data(), call.words.data() + call.words.size()) {
+    for (size_t k = 0; k < call.constants.size(); ++k) {
+      constants_.push_back(py::reinterpret_borrow<py::object>(call.constants[k]));
+    }
+  }
+
+  bool matches(const Signature& call) const {
+    if (!std::equal(words_.begin(), words_.end(), call.words.data(),
+                    call.words.data() + call.words.size())) {
+      return false;
+    }
+    for (size_t k = 0; k < constants_.size(); ++k) {
+      const py::handle other = call.constants[k];
+      if (!constants_[k].is(other) && !constants_[k].equal(other)) return false;
+    }
+    return true;
+  }
+
+ private:
+  std::vector<int64_t> words_;
+  std::vector<py::object> constants_;
 };
 
 }  // namespace fm

@@ -126,7 +126,8 @@ class _Values:
         return ABSENT
 
     def instructions(self) -> tuple[Instruction, ...]:
-        first, places = len(self.operands) + len(self.constants), {}
+        first = len(self.operands) + len(self.constants)
+        places: dict[Instruction, int] = {}
         for identity, value in self.derived.items():
             instruction = Instruction(value.operation, tuple(map(self.place, value.arguments)))
             self._places[identity] = places.setdefault(instruction, first + len(places))

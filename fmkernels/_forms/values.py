@@ -30,7 +30,7 @@ class Derived:
 
     def __init__(self, operation: str, arguments: Sequence[Any]) -> None:
         self.operation, self.arguments = operation, arguments
-        self.shape = broadcast_shape(
+        self.shape: tuple[int, ...] = broadcast_shape(
             [x.shape for x in arguments if isinstance(x, (Tensor, Derived))]
         )
 

@@ -1,7 +1,6 @@
 """Makes a launch differentiable by its kernel's rule."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,31 +21,38 @@ def differentiable(call: Call, launch: Launch, lasting: bool) -> Launch:
     wanted = [index for index, operand in enumerate(operands) if operand.requires_grad]
     shapes, dtypes = [x.shape for x in operands], [x.dtype for x in operands]
     saved = kernel.saves(call, wanted)
+    constant = kernel.constant_outputs(call.program)
     origin = Origin(kernel, call.program, call.backend, shapes, dtypes, wanted, saved, lasting)
-    own = kernel.own_autograd(origin, operands) if lasting and kernel.own_autograd else None
-    return own or partial(_apply, origin, launch)
+    if lasting and kernel.own_autograd and (own := kernel.own_autograd(origin, operands)):
+        return own
+
+    def with_graph(numbers: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
+        # Autograd spends time on each argument, so it is shown only those that it needs.
+        inputs = operands[:1] if wanted == [0] else [operands[k] for k in wanted]
+        return _apply((origin, launch, numbers, operands, constant), *inputs)
+
+    return with_graph
 
 
 class FusedOp(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, origin: Origin, launch: Launch, numbers: tuple[Any, ...], *operands: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        origin, launch, numbers, operands, constant = call
         saved = origin.saved
         ctx.save_for_backward(*operands if saved is None else [operands[k] for k in saved])
-        ctx.origin, ctx.numbers = origin, numbers
+        ctx.call = origin, numbers
         outputs = launch(numbers, *operands)
         if len(outputs) > 1:
             ctx.set_materialize_grads(False)
-        if constant := origin.kernel.constant_outputs(origin.program):
+        if constant:
             ctx.mark_non_differentiable(*outputs[-constant:])
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        origin = ctx.origin
+        origin, numbers = ctx.call
         derive = planned_gradients if origin.lasting else gradients
-        return None, None, None, *derive(origin, ctx.numbers, ctx.saved_tensors, upstream)
+        return None, *derive(origin, numbers, ctx.saved_tensors, upstream)
 
 
 def gradients(
@@ -55,11 +61,11 @@ def gradients(
     saved: Sequence[Tensor],
     upstream: Sequence[Tensor | None],
 ) -> Sequence[Tensor | None]:
-    """The gradient of each operand."""
+    """The gradient of each operand that wants one."""
     places = range(len(origin.shapes))
     upstream = [None if grad is None or is_symbolic_zero(grad) else grad for grad in upstream]
     if all(grad is None for grad in upstream):
-        return [None for _ in places]
+        return [None for _ in origin.wanted]
     by_place = dict(zip(places if origin.saved is None else origin.saved, saved))
     operands: list[Any] = [by_place.get(place) for place in places]
     rule: Any = origin.kernel.gradients
@@ -67,7 +73,7 @@ def gradients(
     if found is None:
         call = Call(origin.kernel, origin.program, numbers, operands, origin.backend)
         found = _through_reference(call, origin.wanted, upstream)
-    return [found.get(place) for place in places]
+    return [found.get(place) for place in origin.wanted]
 
 
 def _through_reference(

@@ -39,7 +39,7 @@ def run(call: Call) -> Sequence[Tensor]:
         return kernel.reference(call)
     if _needs_dispatcher(call.operands):
         return call_op(call)
-    return run_planned(launch, (call, with_graph), "", False)
+    return run_planned(launch, (call, with_graph))
 
 
 def run_in_place(call: Call) -> None:
@@ -58,7 +58,7 @@ def run_in_place(call: Call) -> None:
     elif is_compiling() or _needs_dispatcher(operands):
         call_op_in_place(call)
     else:
-        run_planned(launch_in_place, (call,), "", False)
+        run_planned(launch_in_place, (call,))
 
 
 def _needs_dispatcher(operands: Sequence[Tensor]) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fmkernels._runtime.context import context
 from fmkernels._runtime.recorder import Unplannable
-from fmkernels._runtime.torch_private import allocator
+from fmkernels._runtime.torch_private import allocator, is_func_active
 
 _SEED_RANGE = (-(2**63), 2**63 - 1)
 
@@ -23,7 +23,10 @@ def random_tensor(
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     """A tensor that is filled by a method such as `Tensor.uniform_`."""
-    blank = torch.empty(shape, dtype=dtype, device=device)
+    if is_func_active():  # a draw of nothing is batched just where `vmap` wants different draws
+        blank = torch.rand(0, device=device).new_empty(shape, dtype=dtype)
+    else:
+        blank = torch.empty(shape, dtype=dtype, device=device)
     if generator is not None:
         return getattr(blank, method)(*numbers, generator=generator)
     if context.recorder is None:

@@ -131,7 +131,7 @@ def _implementation(
     kernel: Kernel, operands: list[Tensor], program: list[int], numbers: list[Any], backend: str
 ) -> list[Tensor]:
     call = Call(kernel, torch.Size(program), tuple(numbers), operands, backend)
-    return list(run_planned(_launch_flat, (call, False), "", False))
+    return list(run_planned(_launch_flat, (call, False)))
 
 
 def _implementation_in_place(
@@ -143,7 +143,7 @@ def _implementation_in_place(
     backend: str,
 ) -> None:
     call = Call(kernel, torch.Size(program), tuple(numbers), [out, *operands], backend)
-    run_planned(_launch_flat, (call, True), "", False)
+    run_planned(_launch_flat, (call, True))
 
 
 def _fake(kernel: Kernel, operands: list[Tensor], program: list[int], *_: Any) -> list[Tensor]:

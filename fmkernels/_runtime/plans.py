@@ -6,17 +6,17 @@ loop repeats them with the same outcome. So the first call records them, and lat
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fmkernels import _C
 from fmkernels._runtime.context import context
 from fmkernels._runtime.recorder import ROLES, Recorder
-from fmkernels._runtime.torch_private import is_intercepted
+from fmkernels._runtime.torch_private import WATCHERS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,7 +24,7 @@ MOST_KEYS = 2048
 # Plans under one key differ in the branches that their numbers took.
 MOST_PLANS_PER_KEY = 12
 
-cache: dict[Hashable, tuple[Any, ...]] = {}
+cache: dict[int, tuple[Any, ...]] = {}  # by the hash of a key
 recordings: Counter[str] = Counter()  # by function
 _lock = threading.RLock()
 
@@ -38,9 +38,7 @@ def planned(function: Function) -> Function:
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
-        if is_compiling() or is_intercepted() or context.recorder is not None:
-            return function(*arguments)
-        return run_planned(function, arguments, context.backend, is_grad_enabled())
+        return function(*arguments) if is_dynamo_compiling() else _run(function, arguments)
 
     return cast(Function, call)
 
@@ -48,21 +46,28 @@ def planned(function: Function) -> Function:
 def _record(
     function: Callable[..., Any],
     arguments: tuple[Any, ...],
-    key: Hashable,
     tensors: Sequence[Tensor],
 ) -> Any:
     recordings[function.__name__] += 1
     recorder = Recorder(tensors)
     try:
-        plan = recorder.record(function, arguments)
+        # While another thread compiles, functions take their branches for a compiler.
+        return recorder.fallback() if is_compiling() else recorder.record(function, arguments)
     except (TypeError, ValueError, OverflowError):
         # Run on the real arguments, the function either works or words its error in their terms.
-        plan = recorder.fallback()
+        return recorder.fallback()
+
+
+def _remember(key: int, plan: Any) -> None:
+    if is_compiling():
+        return
     with _lock:
         cache[key] = (*cache.pop(key, ())[1 - MOST_PLANS_PER_KEY :], plan)
         if len(cache) > MOST_KEYS:
             del cache[next(iter(cache))]
-    return plan
 
 
-run_planned = _C.plan_runner(cache, ROLES, _record)
+_runner = _C.Runner(cache, ROLES, _record, _remember)
+_run = _runner.guarded(context, is_grad_enabled, WATCHERS)
+# For a caller who has seen to the thread's state: `run_planned(function, arguments)`.
+run_planned = _runner.plain()

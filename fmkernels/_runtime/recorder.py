@@ -145,7 +145,7 @@ class Recorder:
                 return "object", (kind, {name: describe(x) for name, x in vars(value).items()})
             raise Unplannable(f"a plan cannot return {type(value).__name__}")
 
-        return _C.make_plan(
+        return _C.Plan(
             self._reads,
             tape.constants,
             tape.instructions,

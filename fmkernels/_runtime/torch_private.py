@@ -27,24 +27,26 @@ is_func_active = torch._C._are_functorch_transforms_active
 is_func_wrapper = _functorch.is_functorch_wrapped_tensor
 
 
+def _is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+# If any of these is true, a dispatch mode, the JIT tracer or a transform needs to see ops.
+WATCHERS = (count_dispatch_modes, is_jit_tracing, _is_forward_mode, is_func_active)
+
+
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode autograd is on."""
-    return forward_ad._current_level >= 0 or is_func_active()
+    return _is_forward_mode() or is_func_active()
 
 
 def is_intercepted() -> bool:
-    """Whether a dispatch mode, the JIT tracer or a transform needs to see ops."""
-    return (
-        count_dispatch_modes()  # type: ignore[return-value]
-        or is_jit_tracing()
-        or forward_ad._current_level >= 0
-        or is_func_active()
-    )
+    return bool(count_dispatch_modes() or is_jit_tracing() or is_transformed())
 
 
 def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its handling of `torch.func`, which costs more than a kernel."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def allocator(like: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:

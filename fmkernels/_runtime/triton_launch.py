@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from fmkernels._runtime.binding import buffers, span_in_bytes
@@ -140,11 +141,18 @@ def compile_grid(grid: Grid, pointers: Sequence[Pointer], misaligned: int) -> An
         stand_ins,
         numbers,
         sizes,
-        *grid.constants,
+        *map(_nested, grid.constants),
         grid=(1,),
         num_warps=WARPS,
         enable_fp_fusion=True,
     )
+
+
+def _nested(constant: Any) -> Any:
+    """Triton 3.6 hands on a tuple or a string within a tuple only if it is a constant itself."""
+    if not isinstance(constant, tuple):
+        return constant
+    return tuple(tl.constexpr(_nested(x)) for x in constant)
 
 
 def _store(grid: Grid, pointers: Sequence[Pointer], misaligned: int) -> tuple[Any, ...]:

@@ -66,7 +66,7 @@ def _host_times(op: str, seconds: float) -> list[str]:
     return [report.duration(ours.median()), f"{eager.ratio_to(ours):.2f}x" if eager else ""]
 
 
-def _torch_launches(run: Callable[[], Any]) -> int:
+def count_torch_launches(run: Callable[[], Any]) -> int:
     def launches(event: Any) -> bool:
         name = event.name.removeprefix("aten::")
         return name != event.name and (name not in _FREE or _copies(event))
@@ -101,7 +101,7 @@ def _device_costs(op: str, launches: Any) -> list[str]:
     with mock.patch.object(triton_launch, "compile_grid", compile_and_keep):
         run()
     before = launches.value
-    by_torch = _torch_launches(run)
+    by_torch = count_torch_launches(run)
     codes = [(grid, machine_code(kernel)) for grid, kernel in kernels]
     threads = triton_launch.WARPS * _THREADS_PER_WARP
     per_element = [

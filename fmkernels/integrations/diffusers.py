@@ -67,6 +67,7 @@ class FlowMatchEulerDiscreteScheduler(diffusers.FlowMatchEulerDiscreteScheduler)
             self._exact = None
         index, sigmas, exact, noise = self._step_index, self.sigmas, self._exact, None
         remaining = sigmas.shape[0] - 2 - index
+        levels: Sequence[Any]
         if per_token_timesteps is not None:
             levels = self._token_sigmas(per_token_timesteps)
         elif remaining < 0:
@@ -78,7 +79,7 @@ class FlowMatchEulerDiscreteScheduler(diffusers.FlowMatchEulerDiscreteScheduler)
         if self._internal_dict["stochastic_sampling"]:
             noise = _noise(sample, generator)
         per_token = per_token_timesteps is not None
-        result, *kept = _step(sample, model_output, exact, *levels, noise, per_token)
+        result, *kept = _step(sample, model_output, exact, levels[0], levels[1], noise, per_token)
         self._exact = kept[0].detach() if kept and remaining else None
         self._step_index = index + 1
         return (

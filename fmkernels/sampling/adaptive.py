@@ -49,7 +49,7 @@ class Tolerances(NamedTuple):
 
 @record_type
 class _Attempt(NamedTuple):
-    """One step as a solver. It leaves the result's slope and the mean square of its scaled error."""
+    """One step as a solver. It leaves the mean square of its scaled error, and its last slope."""
 
     rtol: float
     atol: float
@@ -141,7 +141,7 @@ class Dopri5:
         if self.slope is not None:
             state, self.stages.memory = _first_stage(field, step, x, self.slope), (x, self.slope)
         result = self.stages.step(state, step, None)
-        mean_square, saved = self.stages.memory
+        mean_square, saved = list(self.stages.memory)
         norm = math.sqrt(mean_square.item())
         if math.isnan(norm):
             raise RuntimeError(

@@ -20,7 +20,7 @@ from fmkernels.checks import (
 from fmkernels.noise import Noise, check_source, noise_like
 from fmkernels.paths import LINEAR
 from fmkernels.sampling.field import Field, State
-from fmkernels.sampling.sampler import Callback, integrate, steps_between
+from fmkernels.sampling.sampler import Callback, grad_mode, integrate, steps_between
 from fmkernels.sampling.stages import Caller, Step
 
 
@@ -48,7 +48,7 @@ def langevin(
     stepper = _Langevin(score, x0, dt * diffusion**2)
     times = [step * dt for step in range(steps + 1)]
     run = steps_between(times, noise_like(x0, seed=seed, generator=generator))
-    with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
+    with grad_mode(differentiable):
         return integrate(stepper, x0, run, progress, callback, trajectory)
 
 

@@ -21,7 +21,7 @@ from fmkernels.sampling.adaptive import Tolerances
 from fmkernels.sampling.field import Field, State
 from fmkernels.sampling.grids import Grid, resolve_times
 from fmkernels.sampling.methods import METHODS
-from fmkernels.sampling.sampler import check_on_path, integrate, steps_between
+from fmkernels.sampling.sampler import check_on_path, grad_mode, integrate, steps_between
 from fmkernels.sampling.stages import Caller, check_model
 
 _NAMES = tuple(name for name, method in METHODS.items() if method.kinds == ("velocity",))
@@ -68,7 +68,7 @@ def log_likelihood(
     check_choice("method", method, _NAMES)
     check_count("probes", probes)
     size = math.prod(x1.shape[1:])
-    with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
+    with grad_mode(differentiable):
         flat = x1.reshape(len(x1), size).to(arithmetic_dtype(x1.dtype))
         packed = torch.nn.functional.pad(flat, (0, 1))
         field, chosen = Field(packed.dtype, path, predict), METHODS[method]

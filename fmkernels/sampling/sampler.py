@@ -1,6 +1,7 @@
 """`sample`: the loop over a grid, for every solver."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
 import torch
@@ -91,8 +92,15 @@ def sample(
         assert chosen.sde is not None
         noise, stepper = noise_like(x0, seed=seed, generator=generator), Stages(caller, chosen.sde)
     run = steps_between(grid_times, noise, idle_steps, denoise_last)
-    with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
+    if not differentiable and torch.compiler.is_exporting():
+        # A saved program does not load again if it changes the grad mode.
+        x0, caller.detaches, differentiable = x0.detach(), True, True
+    with grad_mode(differentiable):
         return integrate(stepper, x0, run, progress, callback, trajectory, idle_steps)
+
+
+def grad_mode(differentiable: bool) -> AbstractContextManager[None]:
+    return nullcontext() if differentiable else torch.no_grad()
 
 
 def check_on_path(field: Field, times: Times) -> None:

@@ -70,6 +70,7 @@ class Caller:
             check_model("unguided", unguided)
         self.field, self.model = field, model
         self.unguided = model if unguided is None else unguided
+        self.detaches = False
         self.time_shape = like.shape[: 0 if isinstance(model, ScalarTimeModel) else 1]
         self._counts_edits = not (
             torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
@@ -83,7 +84,8 @@ class Caller:
         output = (self.model if guided else self.unguided)(rounded, t)
         if watched and count_edits(exact) != edits:
             raise RuntimeError("the model modified x in place, and x is the sampler's state")
-        return exact, branches_of(output, self.field.guidance, guided)
+        branches = branches_of(output, self.field.guidance, guided)
+        return exact, [y.detach() for y in branches] if self.detaches else branches
 
 
 class Stages:

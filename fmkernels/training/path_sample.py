@@ -180,7 +180,7 @@ def _sample_path(
     check_data("x1", x1)
     check_path(path)
     check_choice("predict", predict, PREDICTIONS)
-    sampler = None
+    sampler: TimeSampler | None = None
     if t is None and x0 is None and generator is None and _counts_launches(x1):
         sampler = _UNIFORM_OF_SEEDS
         t = sampler.draw(x1, path, predict, None)

@@ -23,10 +23,13 @@ def fused_pass(
     FORMULA: tl.constexpr,
     TERMS: tl.constexpr,
     CONSTANTS: tl.constexpr,
-    INSTRUCTIONS: tl.constexpr,
+    OPERATIONS: tl.constexpr,
+    ARGUMENTS: tl.constexpr,
     RESULTS: tl.constexpr,
     STORED_VALUES: tl.constexpr,
-    ACCESS: tl.constexpr,  # of each buffer: its kind, its strides, and where a first index is
+    ACCESS: tl.constexpr,  # of each buffer, as the next two are
+    STRIDES: tl.constexpr,
+    FIRST_INDEX: tl.constexpr,  # its place among the numbers
     TILE: tl.constexpr,
     NOISE_ORDER: tl.constexpr,
     FIRST_NOISE: tl.constexpr,
@@ -45,8 +48,8 @@ def fused_pass(
     first_column = column_tile * COLUMNS
     if NOISE_ORDER == "shifted":
         # Each row starts early, at the first element of a Philox counter.
-        start = _row_start(position, sizes, ACCESS[FIRST_NOISE][1])
-        first_index = tl.cast(numbers[ACCESS[FIRST_NOISE][2]], tl.int64)
+        start = _row_start(position, sizes, STRIDES[FIRST_NOISE])
+        first_index = tl.cast(numbers[FIRST_INDEX[FIRST_NOISE]], tl.int64)
         first_column = first_column - ((start + first_index.to(INDEX)) & 3)
     column = first_column + tl.arange(0, COLUMNS)[None, :]
     inside = row_inside & (column < sizes[0] * TILE[2])
@@ -55,26 +58,26 @@ def fused_pass(
 
     values = ()
     for k in tl.static_range(OPERANDS):
-        if ACCESS[k][0] == "unused":
+        if ACCESS[k] == "unused":
             value = tl.zeros((1, 1), DTYPE)
-        elif ACCESS[k][0] == "noise":
-            first_index = tl.cast(numbers[ACCESS[k][2]], tl.int64)
+        elif ACCESS[k] == "noise":
+            first_index = tl.cast(numbers[FIRST_INDEX[k]], tl.int64)
             corner = first_row, first_column
             value = _noise(
                 tl.load(buffers[k]), first_index, corner, position, sizes,
-                ACCESS[k][1], NOISE_ORDER, TILE, DTYPE,
+                STRIDES[k], NOISE_ORDER, TILE, DTYPE,
             )  # fmt: skip
         else:
-            address = buffers[k] + _offset(position, column, sizes, ACCESS[k][1])
-            if ACCESS[k][0] == "scalar":
+            address = buffers[k] + _offset(position, column, sizes, STRIDES[k])
+            if ACCESS[k] == "scalar":
                 value = tl.load(address)
             else:
-                value = tl.load(address, row_inside if ACCESS[k][0] == "rows" else inside, 0)
+                value = tl.load(address, row_inside if ACCESS[k] == "rows" else inside, 0)
         values = values + (value,)
     for k in tl.static_range(len(numbers) - CONSTANTS, len(numbers)):
         values = values + (_number(numbers, k, COEFFICIENT),)
-    for k in tl.static_range(len(INSTRUCTIONS)):
-        values = values + (apply(values, INSTRUCTIONS[k][0], INSTRUCTIONS[k][1], COEFFICIENT),)
+    for k in tl.static_range(len(OPERATIONS)):
+        values = values + (apply(values, OPERATIONS[k], ARGUMENTS[k], COEFFICIENT),)
 
     forms = ()
     for number in tl.static_range(FORMS):
@@ -85,23 +88,23 @@ def fused_pass(
             value = result(forms, FORMULA, RESULTS[k - OPERANDS], buffers[0].dtype.element_ty)
         else:
             value = values[STORED_VALUES[k - OPERANDS - len(RESULTS)]]
-        if ACCESS[k][0] == "tile sum" or ACCESS[k][0] == "row sums":
+        if ACCESS[k] == "tile sum" or ACCESS[k] == "row sums":
             value = tl.where(inside, value, 0)
-            total = tl.sum(value) if ACCESS[k][0] == "tile sum" else tl.sum(value, 1)[:, None]
+            total = tl.sum(value) if ACCESS[k] == "tile sum" else tl.sum(value, 1)[:, None]
             if DIVIDES:
                 total = total.to(tl.float64) / _number(numbers, 2 * len(TERMS), COEFFICIENT)
-            if ACCESS[k][0] == "tile sum":
+            if ACCESS[k] == "tile sum":
                 _store(buffers[k] + program, total, None)
             else:
                 _store(buffers[k] + position[TILE[3]] * sizes[2] + column_tile, total, row_inside)
         else:
-            address = buffers[k] + _offset(position, column, sizes, ACCESS[k][1])
-            if ACCESS[k][0] == "elements":
+            address = buffers[k] + _offset(position, column, sizes, STRIDES[k])
+            if ACCESS[k] == "elements":
                 _store(tl.broadcast_to(address, (ROWS, COLUMNS)), value, inside)
             elif k - OPERANDS < len(RESULTS):  # a result of one element
                 _store(address + tl.zeros((ROWS, COLUMNS), INDEX), value, inside)
             elif column_tile == 0:
-                _store(address, value, row_inside if ACCESS[k][0] == "rows" else None)
+                _store(address, value, row_inside if ACCESS[k] == "rows" else None)
 
 
 @triton.jit
@@ -138,7 +141,7 @@ def _divide(n, sizes, DIVISOR: tl.constexpr):
 
 @triton.jit
 def _rows(rest, sizes, ROWS: tl.constexpr, AXES: tl.constexpr, PLANAR: tl.constexpr):
-    """A tile's first row, and its rows' positions along the outer axes, and last their own numbers."""
+    """A tile's first row; and its rows' positions along the outer axes, then their own numbers."""
     within = tl.arange(0, ROWS)[:, None]
     if PLANAR:
         outer, row_tile = _divide(rest, sizes, 1)

@@ -28,7 +28,8 @@ class Tiling:
 
     Where that axis is short, rows run on through all the outer axes. Otherwise the tile is
     `planar`: it has one position along those, and so one time and one set of coefficients.
-    Where rows are short and of an awkward length, the tile is `flat`: its rows are single elements or pairs.
+    Where rows are short and of an awkward length, the tile is `flat`: its rows are single
+    elements or pairs.
     """
 
     def __init__(self, layout: Layout, tile: int, noises: Collection[int], phases: int) -> None:

@@ -106,13 +106,13 @@ class _Binding:
                 program.formula,
                 tuple(map(tuple, program.terms)),
                 program.constants,
-                tuple(map(tuple, program.instructions)),
+                tuple(instruction.operation for instruction in program.instructions),
+                tuple(instruction.arguments for instruction in program.instructions),
                 tuple(output.result for output in program.outputs),
                 tuple(output.value for output in program.value_outputs),
-                tuple(
-                    (kind, tiling.strides.get(k, ()), firsts.get(k, 0))
-                    for kind, k in zip(accesses, buffers)
-                ),
+                tuple(accesses),
+                tuple(tiling.strides.get(k, ()) for k in buffers),
+                tuple(firsts.get(k, 0) for k in buffers),
                 (
                     tiling.tile_rows,
                     tiling.tile_columns,

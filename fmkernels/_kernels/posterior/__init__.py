@@ -1,6 +1,7 @@
 """The posterior mean of a data set; reference.py defines it."""
 
 import random
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from fmkernels._runtime.library import declare, host_routine
 from fmkernels._runtime.torch_private import is_transformed
 
 MOST_KERNEL_DIMS = 8
+
+# Where a MarginalField that 0.1.0 pickled looks for PointSet.
+sys.modules["fmkernels.ops.posterior"] = sys.modules[__name__]
 
 
 class PointSet:

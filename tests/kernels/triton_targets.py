@@ -13,13 +13,13 @@ from pathlib import Path
 
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
+
+import fmkernels as fm
 from fmkernels._kernels.elementwise.kernels_jit import finish_sums, fused_pass
 from fmkernels._kernels.posterior.kernel_jit import posterior
 from fmkernels._runtime import triton_launch
 from fmkernels.bench.machine_code import machine_code
-from triton.backends.compiler import GPUTarget
-
-import fmkernels as fm
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

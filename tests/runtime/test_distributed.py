@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.two_ranks import CHECKS
+from tests.runtime.two_ranks import CHECKS
 
 pytest.importorskip("sklearn")
 
@@ -16,9 +16,9 @@ def test_two_gloo_ranks(tmp_path, subtests):
     from examples import train_dit
 
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.two_ranks", tmp_path]
+    command = [sys.executable, "-m", "tests.runtime.two_ranks", tmp_path]
     ranks = [
-        subprocess.Popen([*command, rank], env=environment, cwd=Path(__file__).parents[1])
+        subprocess.Popen([*command, rank], env=environment, cwd=Path(__file__).parents[2])
         for rank in "01"
     ]
     try:

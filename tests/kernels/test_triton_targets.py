@@ -15,13 +15,13 @@ def run_module(*words):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", *words]
     return subprocess.check_output(
-        command, env=environment, cwd=Path(__file__).parents[1], text=True
+        command, env=environment, cwd=Path(__file__).parents[2], text=True
     )
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_kernels_compile_to_wide_accesses_without_spills(target):
-    reports = json.loads(run_module("tests.triton_targets", target))
+    reports = json.loads(run_module("tests.kernels.triton_targets", target))
 
     assert all(reports.values())
     assert all(kernel["spilled_bytes"] == 0 for case in reports.values() for kernel in case)
@@ -53,7 +53,7 @@ def test_launches_over_the_stub_driver():
     expected = {
         "train": ["4", "1"],
         "train-cosine": ["4", "2"],
-        "masked-loss+backward": ["5", "0"],
+        "masked-loss+backward": ["4", "0"],
         "guided-euler-new-dt": ["1", "0"],
         "cfg-rescale": ["3", "0"],
     }

@@ -54,7 +54,7 @@ def test_measuring_saving_plotting_and_comparing(tmp_path, capsys):
 
 
 def test_a_stored_result_file_still_opens():
-    results = report.load(Path(__file__).parent / "data" / "results_format_1.json")
+    results = report.load(Path(__file__).parents[1] / "data" / "results_format_1.json")
     assert "euler 8x8 float32" in report.table(results)
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fmkernels as fm
+from tests.couplings.test_assignment import assert_optimal
 from tests.helpers import assert_near
-from tests.test_assignment import assert_optimal
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
