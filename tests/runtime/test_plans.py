@@ -168,10 +168,10 @@ def test_plans_give_what_the_functions_themselves_give(backend):
 
 def test_a_plan_checks_its_numbers_again():
     x = torch.ones(3)
-    fm.interpolate(x, x, 0.5)
+    fm.interpolate(x, 3 * x, 0.5)
     for t in (500.0, -0.1, float("nan"), 10**400):
         with pytest.raises((ValueError, OverflowError), match=r"t must lie|too large"):
-            fm.interpolate(x, x, t)
+            fm.interpolate(x, 3 * x, t)
     with only_plans():
         assert_near(fm.interpolate(x, 3 * x, 0.25), 1.5 * x)
 
