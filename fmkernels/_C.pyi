@@ -11,6 +11,8 @@ _Port = tuple[int, int, Sequence[int], int]
 
 _Run = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
 
+def native_method(function: Callable[[Any], Any]) -> Callable[[Any], Any]: ...
+
 class Plan:
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Argument checks for the public functions. Only `check_finite` reads values, and so syncs."""
+"""Argument checks for the public functions. Only `check_finite` waits for a device."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from fmkernels._forms.coefficients import Affine, Coefficient
 from fmkernels._runtime.arithmetic import as_float
 from fmkernels._runtime.context import is_readable, is_recording
 from fmkernels._runtime.recorder import read_number
+from fmkernels._runtime.torch_private import is_in_backward_pass
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -56,6 +57,14 @@ def check_finite(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} holds NaN or infinity")
 
 
+def check_values(name: str, tensor: Tensor, low: float, exclusive: bool = False) -> None:
+    """Each value is at least `low`, wherever finding out waits for no device."""
+    values = tensor.detach()
+    if is_readable(values, values) and not (values > low if exclusive else values >= low).all():
+        bound = f"({low:g}" if exclusive else f"[{low:g}"
+        raise ValueError(f"{name} must lie in {bound}, inf], but holds {values.min().item()}")
+
+
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
@@ -89,6 +98,11 @@ def check_count(name: str, value: Any, low: int = 1) -> None:
 def check_generator(generator: Any) -> None:
     if not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
+    if is_in_backward_pass():
+        raise RuntimeError(
+            "generator is being drawn from again in a backward pass, as checkpointing does, and "
+            "would give other numbers; there, use torch's default generator or a seed"
+        )
 
 
 def check_interval(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:

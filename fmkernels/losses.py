@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fmkernels._runtime.recorder import record_type
-from fmkernels.checks import check_number
+from fmkernels.checks import check_number, check_values
 
 
 @record_type
@@ -19,5 +19,7 @@ class PseudoHuber:
     c: float | Tensor
 
     def __post_init__(self) -> None:
-        if not isinstance(self.c, Tensor):
+        if isinstance(self.c, Tensor):
+            check_values("c", self.c, 0, exclusive=True)
+        else:
             check_number("c", self.c, above=0)

@@ -62,7 +62,9 @@ class MarginalField:
         self._origin, self._centre = origin.double(), centre.double()
         self._spread = variance.double().mean().item()
         # At the data end the weights go to the nearest point. This floor keeps their logits finite.
-        self._least_variance = max(torch.finfo(points.dtype).eps ** 3 * self._spread, 1e-30)
+        self._least_variance = max(
+            min(torch.finfo(points.dtype).eps ** 3, 1e-28) * self._spread, 1e-30
+        )
         self._points = PointSet(points)
 
     def __call__(self, x: Tensor, t: float | Tensor) -> Tensor:

@@ -111,7 +111,7 @@ def noise_like(
             f"a shard of shape {list(x.shape)} at offset {list(offset)} "
             f"does not fit in full_shape {list(full_shape)}"
         )
-    strides = torch.Size(row_major_strides(full_shape))
+    strides = torch.Size(row_major_strides([*map(operator.index, full_shape)]))
     first_index = sum(operator.index(at) * stride for at, stride in zip(offset, strides))
     return Noise(seed, x.shape, x.dtype, first_index, strides)
 

@@ -315,10 +315,8 @@ def as_time(path: Path, t: float | Tensor, like: Tensor) -> Coefficient:
     """Checks `path` and `t`, and returns `t` as `path.schedule` takes it."""
     check_path(path)
     time = as_coefficient("t", t, like)
-    if isinstance(time, Affine):
-        return time
     if not isinstance(t, Tensor):
-        check_number("t", time, 0, 1)
-    if path.takes_numbers:
+        check_number("t", t, 0, 1)
+    if path.takes_numbers or isinstance(time, Affine):
         return time
     return Affine(like.new_full((), time, dtype=arithmetic_dtype(like.dtype)))

@@ -13,9 +13,9 @@ from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient
 from fmkernels._forms.lowering import Stored
 from fmkernels._kernels.elementwise import store
-from fmkernels._runtime.draws import before_torch_draws, random_seeds, random_tensor
+from fmkernels._runtime.draws import random_seeds, random_tensor
 from fmkernels._runtime.plans import planned
-from fmkernels._runtime.recorder import record_type
+from fmkernels._runtime.recorder import before_torch_ops, record_type
 from fmkernels._runtime.sharding import from_first_rank, is_sharded
 from fmkernels._runtime.torch_private import standard_gamma
 from fmkernels.checks import (
@@ -188,7 +188,7 @@ class Stratified(TimeSampler):
     """One uniform level in each of n equal intervals, in random order."""
 
     def _draw(self, fill: _Fill, path: Path, predict: str) -> Tensor:
-        before_torch_draws()
+        before_torch_ops()
         count = math.prod(fill.shape)
         strata = torch.randperm(count, device=fill.device, **fill.options).view(fill.shape)
         return fill("uniform_").add_(strata).div_(count)
@@ -257,7 +257,7 @@ class Beta(TimeSampler):
             larger = standard_gamma(shapes, **fill.options)
             return larger.log_().sub_(fill("exponential_"), alpha=1 / shape)
 
-        before_torch_draws()
+        before_torch_ops()
         return torch.sigmoid(log_gamma(self.a) - log_gamma(self.b))
 
     def _level(self, draws: Coefficient) -> Coefficient:

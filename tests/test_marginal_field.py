@@ -145,3 +145,21 @@ def test_the_conditional_and_the_marginal_loss_have_one_expected_gradient():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.rand(4, 2))
+
+
+@pytest.mark.parametrize("dims", [2, 20])
+@pytest.mark.parametrize("t", [0.99, 0.9999, 1 - 1e-6])
+@pytest.mark.parametrize("layout", ["tight", "far"])
+def test_the_density_of_tight_or_distant_points_near_the_data_end(backend, dims, t, layout):
+    data = torch.randn(60, dims)
+    if layout == "tight":
+        data = 100 * data[:3].repeat(20, 1) + 1e-3 * data
+    else:
+        data[:10] = 1e5 + 0.02 * data[:10]
+    x = t * data[:20] + (1 - t) * torch.randn(20, dims)
+    normal = torch.distributions.Normal(t * data.double(), 1 - t)
+    exact = normal.log_prob(x.double()[:, None]).sum(2).logsumexp(1) - math.log(60)
+    field = fm.MarginalField(data)
+    torch.testing.assert_close(field.log_density(x, t), exact.float(), rtol=1e-4, atol=1e-4)
+    batched = torch.vmap(lambda x: field.log_density(x, t))(x[None])[0]
+    torch.testing.assert_close(batched, exact.float(), rtol=1e-4, atol=1e-4)

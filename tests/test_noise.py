@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -111,3 +112,9 @@ def test_no_correlation_between_elements_or_neighbouring_seeds():
     for partner in [other] + [values.roll(lag) for lag in (1, 2, 3, 4, 64, 2048)]:
         assert abs((values * partner).mean()) < 4 / math.sqrt(count)
         assert abs(((values**2 - 1) * (partner**2 - 1)).mean()) < 8 / math.sqrt(count)
+
+
+def test_a_shard_may_be_described_by_numpy_integers():
+    x = torch.empty(2, 8)
+    shard = fm.noise_like(x, seed=1, full_shape=np.array([4, 8]), offset=np.array([2, 0]))
+    assert torch.equal(shard.materialize(), fm.noise_like(x.repeat(2, 1), seed=1).materialize()[2:])

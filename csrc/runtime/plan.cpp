@@ -201,6 +201,8 @@ py::object guarded_runner(const Runner& runner, py::object context, py::object i
 }  // namespace
 
 void bind_plans(py::module_& module) {
+  module.def("native_method",
+             [](py::handle function) { return checked(PyInstanceMethod_New(function.ptr())); });
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init<std::vector<int>, std::vector<py::object>, const std::vector<InstructionSpec>&,
                     std::vector<Plan::Guard>, std::vector<Plan::Launch>, py::handle>());

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from fmkernels._forms.values import Source, derive, widened
-from fmkernels._runtime.arithmetic import on_numbers
+from fmkernels._runtime.arithmetic import as_float, on_numbers
 
 TINY = 1e-36
 
@@ -110,7 +110,8 @@ sign = _operation("sign")
 sin_pi = _operation("sin_pi")
 single = _operation("single")
 sqrt = _operation("sqrt")
-_less, _power, _select = _operation("less"), _operation("power"), _operation("select")
+less = _operation("less")
+_power, _select = _operation("power"), _operation("select")
 
 
 def reciprocal(x: Coefficient) -> Coefficient:
@@ -120,7 +121,7 @@ def reciprocal(x: Coefficient) -> Coefficient:
 def power(x: Coefficient, exponent: float) -> Coefficient:
     if exponent == 1:
         return x
-    return x * x if exponent == 2 else _power(x, exponent)
+    return x * x if exponent == 2 else _power(x, as_float(exponent))
 
 
 def floored_sqrt(x: Coefficient) -> Coefficient:
@@ -148,7 +149,7 @@ def evaluated(x: Coefficient) -> Coefficient:
 def positive(x: Coefficient) -> Coefficient:
     """A flag: 1 where x > 0, and 0 elsewhere."""
     if isinstance(x, Affine):
-        return _less(0.0, x)
+        return less(0.0, x)
     return 1.0 if x > 0 else 0.0
 
 

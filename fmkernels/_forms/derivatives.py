@@ -65,7 +65,8 @@ class Backward:
         self, origin: Origin, numbers: Sequence[Any], operands: Sequence[Any], evaluate: Evaluate
     ) -> None:
         self.origin, self.program, self.evaluate = origin, origin.program, evaluate
-        self.lifted, self.shape = Lifted(origin.program, numbers, operands), origin.shapes[0]
+        self.lifted = Lifted(origin.program, numbers, operands, torch.float64 in origin.dtypes)
+        self.shape = origin.shapes[0]
 
     def gradients(self, upstream: Sequence[Any]) -> dict[int, Tensor] | None:
         if self.program.formula == "combine":

@@ -18,6 +18,7 @@ from fmkernels._forms.program import (
     ValueOutput,
 )
 from fmkernels._forms.values import Derived, Draw, derive, row_major_strides
+from fmkernels._runtime.context import is_recording
 
 
 class Stored(NamedTuple):
@@ -137,14 +138,19 @@ class _Values:
 class Lifted:
     """A program's forms, over operands of which those that nothing will read may be None."""
 
-    def __init__(self, program: Program, numbers: Sequence[Any], operands: Sequence[Any]) -> None:
+    def __init__(
+        self, program: Program, numbers: Sequence[Any], operands: Sequence[Any], wide: bool
+    ) -> None:
         self.program, self.numbers = program, numbers
         self.divisor, *rest = numbers[program.divisor_place :]
         self.values = [*operands, *rest[len(program.noises) :]]
         for (index, strides), first_index in zip(program.noises, rest):
             self.values[index] = Draw(operands[index], first_index, strides)
         for operation, arguments in program.instructions:
-            self.values.append(derive(operation, *[self.values[k] for k in arguments]))
+            inputs = [self.values[k] for k in arguments]
+            if wide and not is_recording():  # torch, unlike a kernel, computes in the inputs' dtype
+                inputs = [x.double() if isinstance(x, Tensor) else x for x in inputs]
+            self.values.append(derive(operation, *inputs))
         self.values.append(None)  # which ABSENT indexes
 
     def form(self, wanted: int) -> Form:

@@ -96,6 +96,11 @@ class Program(NamedTuple):
         read = {value for _, arguments in self.instructions for value in arguments}
         return read | {output.value for output in self.value_outputs}
 
+    def coefficients(self) -> set[int]:
+        """The values that are factors or go into one, but for those that are sources too."""
+        factors = self.coefficient_inputs() | {term.factor for term in self.terms}
+        return factors - {term.source for term in self.terms} - {0}
+
     def is_wide(self, operands: Sequence[Tensor]) -> bool:
         """Whether arithmetic is float64. A float64 `t` or weight alone does not make it so."""
         shape = operands[0].shape

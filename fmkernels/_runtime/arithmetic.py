@@ -40,6 +40,12 @@ def _comparison(holds: Callable[[Any, Any], Any]) -> Operation:
     return Operation(2, lambda a, b: 1.0 if holds(a, b) else 0.0, on_tensors)
 
 
+def _bound(on_numbers: Callable[..., float], clamp: Callable[..., Tensor]) -> Operation:
+    return Operation(
+        2, on_numbers, lambda a, b: clamp(a, b) if isinstance(a, Tensor) else clamp(b, a)
+    )
+
+
 def _select(flag: Tensor, a: Any, b: Any) -> Tensor:
     if not isinstance(a, Tensor) and not isinstance(b, Tensor):
         a = flag.new_full((), a)
@@ -51,8 +57,8 @@ OPERATIONS = {
     "subtract": Operation(2, operator.sub, operator.sub),
     "multiply": Operation(2, operator.mul, operator.mul),
     "divide": Operation(2, _divide, operator.truediv),
-    "at_least": Operation(2, max, torch.clamp_min),
-    "at_most": Operation(2, min, torch.clamp_max),
+    "at_least": _bound(max, torch.clamp_min),
+    "at_most": _bound(min, torch.clamp_max),
     "less": _comparison(operator.lt),
     "less_equal": _comparison(operator.le),
     "equal": _comparison(operator.eq),

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmkernels._runtime.context import is_recording
 from fmkernels._runtime.kernel import Call, Launch, Origin
 from fmkernels._runtime.plans import planned
-from fmkernels._runtime.recorder import Unplannable, constant_type
-from fmkernels._runtime.torch_private import is_symbolic_zero, unchecked_apply
+from fmkernels._runtime.recorder import before_torch_ops, constant_type
+from fmkernels._runtime.torch_private import count_edits, is_symbolic_zero, unchecked_apply
 
 constant_type(Origin)
+_is_inference = Tensor.is_inference
 
 
 def differentiable(call: Call, launch: Launch, lasting: bool) -> Launch:
@@ -20,9 +20,14 @@ def differentiable(call: Call, launch: Launch, lasting: bool) -> Launch:
     kernel, operands = call.kernel, call.operands
     wanted = [index for index, operand in enumerate(operands) if operand.requires_grad]
     shapes, dtypes = [x.shape for x in operands], [x.dtype for x in operands]
-    saved = kernel.saves(call, wanted)
+    read = kernel.saves(call, wanted)
+    read = range(len(operands)) if read is None else read
+    loose = set(kernel.coefficients(call.program)).difference(wanted)
+    saved, held = [k for k in read if k not in loose], [k for k in read if k in loose]
     constant = kernel.constant_outputs(call.program)
-    origin = Origin(kernel, call.program, call.backend, shapes, dtypes, wanted, saved, lasting)
+    origin = Origin(
+        kernel, call.program, call.backend, shapes, dtypes, wanted, saved, held, lasting
+    )
     if lasting and kernel.own_autograd and (own := kernel.own_autograd(origin, operands)):
         return own
 
@@ -38,8 +43,7 @@ class FusedOp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
         origin, launch, numbers, operands, constant = call
-        saved = origin.saved
-        ctx.save_for_backward(*operands if saved is None else [operands[k] for k in saved])
+        save_operands(ctx, origin, operands)
         ctx.call = origin, numbers
         outputs = launch(numbers, *operands)
         if len(outputs) > 1:
@@ -52,7 +56,42 @@ class FusedOp(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         origin, numbers = ctx.call
         derive = planned_gradients if origin.lasting else gradients
-        return None, *derive(origin, numbers, ctx.saved_tensors, upstream)
+        return None, *derive(origin, numbers, saved_operands(ctx), upstream)
+
+
+def save_operands(ctx: Any, origin: Origin, operands: Sequence[Tensor]) -> None:
+    """Keeps what the backward pass reads. Tensors from inference mode are copied.
+
+    A plan's coefficients are other tensors than torch's. Checkpointing may recompute by the other
+    route, and would then hand back one for the other; so those are kept out of its sight.
+    """
+    if any(map(_is_inference, operands)):
+        read = {*origin.saved, *origin.held}
+        operands = [
+            x.clone() if k in read and x.is_inference() else x for k, x in enumerate(operands)
+        ]
+    everything = len(origin.saved) == len(operands)
+    ctx.save_for_backward(*operands if everything else [operands[k] for k in origin.saved])
+    ctx.held = origin.held and [(operands[k], count_edits(operands[k])) for k in origin.held]
+
+
+def saved_operands(ctx: Any) -> tuple[Tensor, ...]:
+    """`Origin.saved`, and then `Origin.held`."""
+    saved = ctx.saved_tensors
+    for tensor, edits in ctx.held:
+        if count_edits(tensor) != edits:
+            raise RuntimeError(
+                "a time, weight or other coefficient that is needed for the gradient "
+                "has been modified by an inplace operation"
+            )
+        saved += (tensor,)
+    return saved
+
+
+def operands_of(origin: Origin, saved: Sequence[Tensor]) -> list[Any]:
+    """In their places, with None for those that were not kept."""
+    by_place = dict(zip([*origin.saved, *origin.held], saved))
+    return [by_place.get(place) for place in range(len(origin.shapes))]
 
 
 def gradients(
@@ -62,12 +101,10 @@ def gradients(
     upstream: Sequence[Tensor | None],
 ) -> Sequence[Tensor | None]:
     """The gradient of each operand that wants one."""
-    places = range(len(origin.shapes))
     upstream = [None if grad is None or is_symbolic_zero(grad) else grad for grad in upstream]
     if all(grad is None for grad in upstream):
         return [None for _ in origin.wanted]
-    by_place = dict(zip(places if origin.saved is None else origin.saved, saved))
-    operands: list[Any] = [by_place.get(place) for place in places]
+    operands = operands_of(origin, saved)
     rule: Any = origin.kernel.gradients
     found = rule(origin, numbers, operands, upstream)
     if found is None:
@@ -79,8 +116,7 @@ def gradients(
 def _through_reference(
     call: Call, wanted: Sequence[int], upstream: Sequence[Tensor | None]
 ) -> Mapping[int, Tensor]:
-    if is_recording():
-        raise Unplannable("the reference is made of torch ops")
+    before_torch_ops()
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh aliases keep apart operands that depend on each other, as `pred` does on `t`.

@@ -11,7 +11,7 @@ from fmkernels._runtime.kernel import Call
 from fmkernels._runtime.launching import launch, launch_in_place
 from fmkernels._runtime.library import call_op, call_op_in_place
 from fmkernels._runtime.plans import run_planned
-from fmkernels._runtime.recorder import Unplannable
+from fmkernels._runtime.recorder import before_torch_ops
 from fmkernels._runtime.sharding import is_sharded
 from fmkernels._runtime.transforms import run_transformed
 
@@ -21,9 +21,9 @@ def run(call: Call) -> Sequence[Tensor]:
     kernel, operands = call.kernel, call.operands
     with_graph = needs_gradient(operands)
     lacks_rule = with_graph and kernel.gradients is None
+    if lacks_rule:
+        before_torch_ops()
     if context.recorder is not None:
-        if lacks_rule:
-            raise Unplannable("the reference is made of torch ops")
         return launch(call, with_graph)
     if any(map(is_sharded, operands)):
         return (kernel.on_shards or kernel.reference)(call)
@@ -31,6 +31,8 @@ def run(call: Call) -> Sequence[Tensor]:
         if lacks_rule or torch_private.is_transformed() or _traces_reference(call):
             return _as_allocated(call, kernel.reference(call))
         return call_op(call)
+    if torch_private.is_jit_tracing():  # which cannot record the op's arguments
+        return kernel.reference(call)
     if any(map(torch_private.is_func_wrapper, operands)):
         call = call.on([torch_private.outside_dead_transforms(x) for x in operands])
     if torch_private.is_transformed() and (outputs := run_transformed(call, run)) is not None:
@@ -52,7 +54,7 @@ def run_in_place(call: Call) -> None:
     elif (
         torch_private.is_transformed()
         or any(map(is_sharded, operands))
-        or (is_compiling() and _traces_reference(call))
+        or (_traces_reference(call) if is_compiling() else torch_private.is_jit_tracing())
     ):
         operands[0].copy_(run(call)[0])
     elif is_compiling() or _needs_dispatcher(operands):
@@ -62,8 +64,7 @@ def run_in_place(call: Call) -> None:
 
 
 def _needs_dispatcher(operands: Sequence[Tensor]) -> bool:
-    watched = torch_private.count_dispatch_modes() or torch_private.is_jit_tracing()
-    return bool(watched) or not have_plain_types(operands)
+    return torch_private.count_dispatch_modes() > 0 or not have_plain_types(operands)
 
 
 def _traces_reference(call: Call) -> bool:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fmkernels._runtime.context import context
-from fmkernels._runtime.recorder import Unplannable
 from fmkernels._runtime.torch_private import allocator, is_func_active
 
 _SEED_RANGE = (-(2**63), 2**63 - 1)
@@ -54,9 +53,3 @@ def first_of(tensor: Tensor) -> Tensor:
     if context.recorder is not None:
         context.recorder.add_launch(lambda _, tensor: (tensor[0],), (), [tensor], [first])
     return first
-
-
-def before_torch_draws() -> None:
-    """Must precede any other draw in a planned function: a recording would use up its numbers."""
-    if context.recorder is not None:
-        raise Unplannable("torch ops draw random numbers")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,6 +30,7 @@ class Kernel:
         gradients: From (origin, numbers, saved operands, upstream gradients), the gradients by
             operand, or None to differentiate the reference.
         saves: Of a call and the operands that want gradients, the operands that those read.
+        coefficients: The values of a program that depend on whether a plan or torch derived them.
         constant_outputs: How many of a program's last outputs have no derivative.
         own_autograd: May give a cheaper differentiable launch for (origin, operands).
         tangents: From a call and its operands' tangents, its outputs and theirs, or None.
@@ -48,6 +49,7 @@ class Kernel:
     example: Callable[[random.Random, int], Call]
     gradients: Callable[..., Mapping[int, Tensor] | None] | None = None
     saves: Callable[[Call, Sequence[int]], Sequence[int] | None] = lambda call, wanted: None
+    coefficients: Callable[[Any], Iterable[int]] = lambda program: ()
     constant_outputs: Callable[[Any], int] = lambda program: 0
     own_autograd: Callable[[Origin, Sequence[Tensor]], Launch | None] | None = None
     tangents: Callable[[Call, Tangents], tuple[Sequence[Tensor], Tangents] | None] | None = None
@@ -78,7 +80,8 @@ class Origin:
     shapes: Sequence[torch.Size]
     dtypes: Sequence[torch.dtype]
     wanted: Sequence[int]  # the operands that need gradients
-    saved: Sequence[int] | None  # None for all
+    saved: Sequence[int]  # those that autograd saves
+    held: Sequence[int]  # and the other ones that the backward pass reads
     lasting: bool  # it is part of a plan, so backward passes are worth planning too
 
 

@@ -11,6 +11,7 @@ from fmkernels import _C
 from fmkernels._runtime.arithmetic import Number
 from fmkernels._runtime.context import PLAIN_TYPES, context
 from fmkernels._runtime.kernel import Launch
+from fmkernels._runtime.torch_private import without_saved_tensor_hooks
 
 Class = TypeVar("Class", bound=type)
 
@@ -50,6 +51,12 @@ class Unplannable(TypeError):
     """The function needs torch ops between its launches, so it must itself run at every call."""
 
 
+def before_torch_ops() -> None:
+    """Ends a recording. It must precede ops that draw random numbers or whose values are read."""
+    if context.recorder is not None:
+        raise Unplannable("the function needs torch ops")
+
+
 def read_number(tensor: Tensor) -> Any:
     """The value of a readable tensor of one element, which a plan reads anew at each call."""
     return float(tensor) if context.recorder is None else context.recorder.read(tensor)
@@ -71,7 +78,8 @@ class Recorder:
         context.recorder = self
         try:
             symbols = self._with_symbols(arguments)
-            return self._plan(self._launches, function(*symbols))
+            with without_saved_tensor_hooks():
+                return self._plan(self._launches, function(*symbols))
         finally:
             context.recorder = None
             self._tensors.clear()  # now, and not when the garbage collector gets here

@@ -1,6 +1,7 @@
 """Every private torch API that the package uses. A new torch can break only this file."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -40,8 +41,39 @@ def is_transformed() -> bool:
     return _is_forward_mode() or is_func_active()
 
 
+def is_inside_func_grad() -> bool:
+    """Whether any active transform is `torch.func.grad`, `vjp` or one built on them."""
+    if not is_func_active():
+        return False
+    if torch.compiler.is_dynamo_compiling():  # which cannot list them, and prunes an unused graph
+        return True
+    stack = _functorch.get_interpreter_stack()
+    return any(transform.key() == _functorch.TransformType.Grad for transform in stack)
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_intercepted() -> bool:
     return bool(count_dispatch_modes() or is_jit_tracing() or is_transformed())
+
+
+def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
+    """For torch ops whose graph is thrown away, and which checkpointing must not count."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def refuse_edit_in_graph(tensor: Tensor, message: str) -> None:
+    """Under Dynamo, fails if the code that is being compiled has edited this input in place."""
+    torch._dynamo.comptime.comptime(_refuse_edit)
+
+
+def _refuse_edit(frame: Any) -> None:
+    if frame.get_local("tensor").as_fake()._version:
+        raise RuntimeError(frame.get_local("message").as_python_constant())
 
 
 def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -75,12 +75,12 @@ def rk4(case: Case) -> Workload:
 
 
 def dopri5(case: Case) -> Workload:
-    """A constant field has no error to control, so both solvers are held to eight equal steps."""
+    """A constant field has no error to control, so each of eight steps is ten times the last."""
     steps = CALLS // 6
-    workload, x0, velocity = _constant_field(case, "dopri5", steps, first_step=1.0, atol=1.0)
+    first_step = 10.0 ** (1 - steps)
+    workload, x0, velocity = _constant_field(case, "dopri5", 1, first_step=first_step, atol=1.0)
     if installed("torchdiffeq"):
-        size = {"first_step": 1 / steps, "min_step": 1 / steps, "max_step": 1 / steps}
-        workload.contestants["torchdiffeq"] = _odeint(x0, velocity, "dopri5", **size)
+        workload.contestants["torchdiffeq"] = _odeint(x0, velocity, "dopri5", first_step=first_step)
     return workload
 
 

@@ -2,7 +2,8 @@
 
 The potentials live in the log domain, in float64. Between two updates of them, a few iterations run
 on the plan that they give, whose entries are all of ordinary size, at two matrix-vector products
-each. The regularisation falls to its target in stages.
+each. The regularisation falls to its target in stages. Where the iteration crawls, as it does
+between groups of points that share little mass, Newton's method takes a step.
 """
 
 import math
@@ -16,10 +17,12 @@ from fmkernels.couplings.assignment import check_size
 from fmkernels.couplings.distances import squared_distances
 
 _STAGE_RATIO = 4.0
-_STAGE_TOLERANCE = 0.02
+# A stage that left even one point unbalanced would leave the later ones far too long a way to go.
+_STAGE_TOLERANCE = 1e-4
 _ITERATIONS_PER_CHECK = 8
 # Scalings go into the potentials once they pass e^±20, before an entry cut off at e^-150 matters.
 _MOST_LOG_SCALING, _LEAST_LOG_ENTRY = 20.0, -150.0
+_LONGEST_NEWTON_STEP = 8.0  # in the logarithm of a scaling
 # Float64 resolves the exponents no further.
 _LEAST_RELATIVE_REG = 1e-14
 
@@ -34,7 +37,7 @@ def sinkhorn_plan(
     Args:
         tolerance: The mass that may be misplaced when the iteration ends. That mass is then
             spread over the rows and columns that lack it, so the marginals are always exact.
-        max_iterations: The iteration also ends here.
+        max_iterations: If more mass than that is still misplaced after these, the call raises.
     """
     check_data("x0", x0)
     check_data("x1", x1)
@@ -77,17 +80,32 @@ def entropic_plan(
     reg = min(max(reg, _LEAST_RELATIVE_REG * spread, 1e-300), 1e300)
     stages = max(0, math.ceil(math.log(max(spread, reg) / reg, _STAGE_RATIO)) - 2)
     plan = torch.empty_like(cost)
+    left = max_iterations
     for stage in range(stages, -1, -1):
         goal = max(tolerance, _STAGE_TOLERANCE) if stage else tolerance
-        allowance = max(max_iterations // (stage + 1), 1)
-        max_iterations -= _balance(cost, plan, reg * _STAGE_RATIO**stage, goal, allowance)
+        allowance = max(left // min(stage + 1, 3), 1)
+        steps, misplaced = _balance(cost, plan, reg * _STAGE_RATIO**stage, goal, allowance)
+        left -= steps
+    if not misplaced <= tolerance:
+        raise RuntimeError(
+            f"Sinkhorn's iteration left {misplaced:.2g} of the mass misplaced after "
+            f"max_iterations={max_iterations}; raise that, reg or tolerance, or use exact transport"
+        )
     return _with_exact_marginals(plan)
 
 
-def _balance(cost: Tensor, plan: Tensor, reg: float, goal: float, allowance: int) -> int:
-    """Leaves in `plan` a scaling of exp(−cost / reg) whose rows sum to 1. Returns its steps."""
+def _balance(
+    cost: Tensor, plan: Tensor, reg: float, goal: float, allowance: int
+) -> tuple[int, float]:
+    """Leaves in `plan` a scaling of exp(−cost / reg) whose rows sum to 1.
+
+    Returns the number of steps, and the share of the mass that is misplaced.
+    """
     rows, columns = cost.shape
     share, steps, relaxation, error = rows / columns, 0, 1.0, math.inf
+    # A Newton step costs about as much as this many of the others.
+    newton_cost = 32 + min(rows, columns) // 16
+    next_newton = 4 * newton_cost
     while True:
         torch.mul(cost, -1 / reg, out=plan).clamp_min_(_LEAST_LOG_ENTRY).exp_()
         u, v = cost.new_ones(rows), cost.new_ones(columns)
@@ -106,10 +124,33 @@ def _balance(cost: Tensor, plan: Tensor, reg: float, goal: float, allowance: int
             if error <= goal or steps >= allowance:
                 break
             relaxation = _relaxed(relaxation, (error / before) ** (1 / _ITERATIONS_PER_CHECK))
+            if steps >= next_newton and drift < _MOST_LOG_SCALING:
+                row_gain, column_gain = _newton(u[:, None] * plan * v, 1.0, share, error)
+                u, v, next_newton = u * row_gain, v * column_gain, steps + newton_cost
         cost.sub_(log_u[:, None], alpha=reg).sub_(log_v, alpha=reg)
         if error <= goal or steps >= allowance:
             plan.mul_(u[:, None]).mul_(v)
-            return steps
+            return steps, error
+
+
+def _newton(plan: Tensor, row_sum: float, column_sum: float, error: float) -> tuple[Tensor, Tensor]:
+    """Factors on rows and columns from one damped step up the dual, or ones if none rises."""
+    if plan.shape[1] > plan.shape[0]:
+        return _newton(plan.T, column_sum, row_sum, error)[::-1]
+    rows, columns = plan.sum(1), plan.sum(0)
+    shares = plan / rows[:, None]
+    # Products of subnormal numbers are slow, and these entries do not count.
+    shares.masked_fill_(shares < 1e-30, 0)
+    hessian = torch.diag(columns * (1 + 0.01 * error)) - plan.T @ shares
+    b = torch.linalg.solve(hessian, column_sum - columns - shares.T @ (row_sum - rows))
+    a = (row_sum - rows - plan @ b) / rows
+    length = min(1.0, _LONGEST_NEWTON_STEP / max(b.abs().max().item(), 1e-300))
+    for _ in range(6):
+        u, v = (length * a).exp(), (length * b).exp()
+        if length * (row_sum * a.sum() + column_sum * b.sum()) > u @ plan @ v - rows.sum():
+            return u, v
+        length /= 3
+    return torch.ones_like(a), torch.ones_like(b)
 
 
 def _correction(sums: Tensor, relaxation: float) -> Tensor:

@@ -21,6 +21,21 @@ def promoted(*values: Any) -> torch.dtype | None:
     return dtype
 
 
+def broadcast(a: Any, b: Any) -> tuple[Any, Any]:
+    """Two tensors as torch's arithmetic would take them: of one shape, and floating."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return a, b
+    if a.shape == b.shape and a.is_floating_point() and b.is_floating_point():
+        return a, b
+    dtype = torch.result_type(a, b)
+    dtype = dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
+    a, b = (x if x.is_floating_point() else x.to(dtype) for x in (a, b))
+    try:
+        return tuple(torch.broadcast_tensors(a, b))
+    except RuntimeError:  # the op that gets them says which shapes clash
+        return a, b
+
+
 def point_and_velocity(
     x0: Tensor | Noise,
     x1: Tensor,
@@ -28,6 +43,7 @@ def point_and_velocity(
     path: Path,
     noise: Tensor | Noise | None = None,
 ) -> Sequence[Tensor]:
+    x0, x1 = broadcast(x0, x1)
     return interpolated(PathInputs(x0, x1, t, path, noise), "velocity", promoted(x1, x0, t))
 
 

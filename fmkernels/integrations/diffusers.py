@@ -1,6 +1,6 @@
 """diffusers' flow matching Euler scheduler with a fused step. Grids and settings are inherited."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import diffusers
@@ -20,14 +20,18 @@ from fmkernels._kernels.elementwise import combine, evaluate
 from fmkernels._runtime.context import is_readable
 from fmkernels._runtime.plans import planned
 from fmkernels.checks import arithmetic_dtype, as_coefficient, check_data, check_data_like
+from fmkernels.integrations._shared import broadcast
 from fmkernels.noise import Noise, noise_like
 
-# A saved pipeline looks for the base class in the module of the class that it names.
+# A pipeline that 0.1.0 saved names this module, and looks for the base class in it too.
 __all__ = ["FlowMatchEulerDiscreteScheduler", "SchedulerMixin"]
 
 # A token's sigma this near to one of the grid's counts as on it.
 _SAME_SIGMA = 1e-6
 _SAME_TIMESTEP = 1e-3
+_OTHER_SOLVERS = {name for name in dir(diffusers) if name.endswith("Scheduler")} - {
+    "FlowMatchEulerDiscreteScheduler"
+}
 
 
 class FlowMatchEulerDiscreteScheduler(diffusers.FlowMatchEulerDiscreteScheduler):
@@ -42,6 +46,32 @@ class FlowMatchEulerDiscreteScheduler(diffusers.FlowMatchEulerDiscreteScheduler)
     sigmas: Tensor
     timesteps: Tensor
     _step_index: Any
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        scheduler = super().__new__(cls)
+        if cls is FlowMatchEulerDiscreteScheduler:
+            # A pipeline saves the module that the instance names, and must load without ours.
+            scheduler.__module__ = diffusers.FlowMatchEulerDiscreteScheduler.__module__
+        return scheduler
+
+    @classmethod
+    def from_config(
+        cls, config: Any = None, return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Any:
+        """Refuses another solver's settings, of which the original silently drops the most."""
+        settings = config if isinstance(config, Mapping) else {}
+        name = settings.get("_class_name", cls.__name__)
+        is_multistep = "solver_order" in settings and "shift" not in settings
+        if "shift" not in kwargs and (is_multistep or name in _OTHER_SOLVERS):
+            raise ValueError(
+                "config is that of another solver than Euler's, whose order and shift would be "
+                "lost; keep that scheduler, or pass shift= to change to Euler steps"
+            )
+        return super().from_config(config, return_unused_kwargs, **kwargs)
+
+    def scale_model_input(self, sample: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        """For pipelines that take any subclass for a scheduler that scales. A flow does not."""
+        return sample
 
     def step(
         self,
@@ -62,6 +92,7 @@ class FlowMatchEulerDiscreteScheduler(diffusers.FlowMatchEulerDiscreteScheduler)
             torch.int64,
         ):
             raise ValueError("timestep must be one of scheduler.timesteps, not an index into them")
+        sample, model_output = broadcast(sample, model_output)
         if self._step_index is None:
             self._init_step_index(timestep)
             self._exact = None
@@ -89,18 +120,22 @@ class FlowMatchEulerDiscreteScheduler(diffusers.FlowMatchEulerDiscreteScheduler)
     def index_for_timestep(
         self, timestep: float | Tensor, schedule_timesteps: Tensor | None = None
     ) -> int:
-        """The place of the nearest timestep; of equal ones the second, as in the original."""
+        """The place of the nearest timestep.
+
+        Of equal ones it is the second, as in the original, unless they begin the schedule.
+        """
         table = self.timesteps if schedule_timesteps is None else schedule_timesteps
         wanted = torch.as_tensor(timestep, device=table.device).flatten()[0]
         distance = (table - wanted).abs()
         rounding = torch.finfo(wanted.dtype).eps * wanted.abs() if wanted.is_floating_point() else 0
         if not distance.min() <= _SAME_TIMESTEP + rounding:
             raise ValueError(f"timestep {float(wanted)} is not one of scheduler.timesteps")
-        return int((distance == distance.min()).nonzero()[:2][-1])
+        places = (distance == distance.min()).nonzero().flatten()[:2].tolist()
+        return places[0] and places[-1]
 
     def stretch_shift_to_terminal(self, t: Any) -> Any:
-        """A single step starts at 1, which no stretch can move."""
-        return t if t[-1] == 1 else super().stretch_shift_to_terminal(t)
+        """A single step starts at 1, up to the rounding of its shift, which no stretch can move."""
+        return t.round() if t[-1] > 1 - _SAME_SIGMA else super().stretch_shift_to_terminal(t)
 
     def _token_sigmas(self, timesteps: Tensor) -> Any:
         """Each token's sigma, and the next lower one of the grid, or else 0."""
@@ -133,10 +168,12 @@ def _step(
     name = "per_token_timesteps" if per_token else "sigmas"
     now, then = as_coefficient(name, sigma, sample), as_coefficient(name, next_sigma, sample)
     gain: Coefficient = 1.0
-    rest: Form = [(now - then if per_token else then - now, model_output)]
+    # With a time for each token, pipelines hand in the negated velocity.
+    sign = -1.0 if per_token else 1.0
+    rest: Form = [(sign * (then - now), model_output)]
     if noise is not None:
         gain = 1.0 - then
-        rest = [(-gain * now, model_output), (then, noise)]
+        rest = [(-sign * gain * now, model_output), (then, noise)]
 
     exact_dtype = arithmetic_dtype(model_output.dtype)
     dtype = exact_dtype if per_token else model_output.dtype

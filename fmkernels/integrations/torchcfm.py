@@ -1,11 +1,9 @@
 """TorchCFM's matchers and plan sampler under their own names. Neither it nor POT is needed."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 import fmkernels as fm
@@ -13,11 +11,10 @@ from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Coefficient
 from fmkernels._forms.program import aligned
 from fmkernels._runtime.recorder import record_type
-from fmkernels.checks import check_choice, check_data, check_number
-from fmkernels.couplings import draw_from_rows
-from fmkernels.couplings.distances import squared_distances
-from fmkernels.integrations._shared import overrides, point_and_velocity
-from fmkernels.paths import Schedule, as_time
+from fmkernels.checks import check_data, check_number
+from fmkernels.integrations._plan_sampler import OTPlanSampler, wasserstein
+from fmkernels.integrations._shared import broadcast, overrides, point_and_velocity
+from fmkernels.paths import LINEAR, Schedule, as_time
 
 __all__ = [
     "ConditionalFlowMatcher",
@@ -27,6 +24,7 @@ __all__ = [
     "TargetConditionalFlowMatcher",
     "VariancePreservingConditionalFlowMatcher",
     "pad_t_like_x",
+    "wasserstein",
 ]
 
 _HOOKS = (
@@ -49,98 +47,31 @@ def _per_sample(t: Any, x: Tensor) -> Any:
     return t.flatten().expand(len(x))
 
 
-class OTPlanSampler:
-    """Pairs two batches by exact or entropic optimal transport.
+@record_type
+class _Blurred(fm.ConstantNoise):
+    """TorchCFM's σ may have either sign, and may be a tensor that is learned."""
 
-    `reg_m`, `num_threads` and `warn` are taken for TorchCFM's sake, and have nothing to act on.
-    """
+    def __post_init__(self) -> None:
+        pass
 
-    def __init__(
-        self,
-        method: str,
-        reg: float = 0.05,
-        reg_m: float = 1.0,
-        normalize_cost: bool = False,
-        num_threads: int | str = 1,
-        warn: bool = True,
-    ) -> None:
-        if method in ("unbalanced", "partial"):
-            raise NotImplementedError(
-                f'method {method!r} is not supported; use "sinkhorn", or torchcfm.OTPlanSampler'
-            )
-        check_choice("method", method, ("exact", "sinkhorn"))
-        self.method, self.reg, self.reg_m = method, reg, reg_m
-        self.normalize_cost, self.warn = normalize_cost, warn
+    @property
+    def is_stochastic(self) -> bool:
+        return isinstance(self.sigma, Tensor) or self.sigma != 0
 
-    def get_map(self, x0: Tensor, x1: Tensor) -> NDArray[np.float64]:
-        """The `[n, m]` plan, whose entries sum to 1."""
-        self._refuse_ot_fn()
-        if self.method == "exact":
-            plan = np.zeros((len(x0), len(x1)))
-            plan[self._permutation(x0, x1).cpu().numpy(), np.arange(len(x1))] = 1 / max(len(x1), 1)
-            return plan
-        reg = self.reg
-        if self.normalize_cost:
-            a, b = (x.detach().reshape(len(x), -1) for x in (x0, x1))
-            cost, unit = squared_distances(a, b, ("x0", "x1"))
-            reg *= cost.max().item() * unit**2 or 1
-        return fm.sinkhorn_plan(x0, x1, reg).double().cpu().numpy()
+    def schedule(self, t: Coefficient) -> Schedule:
+        return replace(self.path.schedule(t), gamma=cf.coefficient_of(self.sigma))
 
-    def sample_map(
-        self, pi: NDArray[Any], batch_size: int, replace: bool = True
-    ) -> tuple[Any, ...]:
-        """The rows and the columns of `batch_size` entries, drawn by NumPy's global generator."""
-        entries = np.random.choice(pi.size, batch_size, replace, pi.ravel() / pi.sum())
-        return np.unravel_index(entries, pi.shape)
 
-    def sample_plan(self, x0: Tensor, x1: Tensor, replace: bool = True) -> tuple[Tensor, ...]:
-        return self._reordered(x0, x1, None, None, replace)[:2]
+@record_type
+@dataclass(frozen=True)
+class _Narrowing(fm.Path):
+    """`Linear(sigma)`, for any such σ."""
 
-    def sample_plan_with_labels(
-        self,
-        x0: Tensor,
-        x1: Tensor,
-        y0: Tensor | None = None,
-        y1: Tensor | None = None,
-        replace: bool = True,
-    ) -> tuple[Any, ...]:
-        return self._reordered(x0, x1, y0, y1, replace)
+    sigma: Any
 
-    def sample_trajectory(self, X: Tensor) -> NDArray[Any]:
-        """Follows each point of `[B, times, ...]` through the plans between neighbouring times."""
-        populations = X.unbind(1)
-        track, places = [populations[0]], torch.arange(len(X))
-        for before, after in zip(populations, populations[1:]):  # noqa: RUF007
-            places = draw_from_rows(torch.as_tensor(self.get_map(before, after))[places])
-            track.append(after[places])
-        return torch.stack(track, 1).numpy(force=True)
-
-    def _reordered(
-        self, x0: Tensor, x1: Tensor, y0: Any, y1: Any, replace: bool
-    ) -> tuple[Any, ...]:
-        self._refuse_ot_fn()
-        if self.method == "exact" and not overrides(self, ("get_map", "sample_map"), __name__):
-            rows = self._permutation(x0, x1)
-            return x0.index_select(0, rows), x1, y0 if y0 is None else y0[rows.to(y0.device)], y1
-        rows, columns = self.sample_map(self.get_map(x0, x1), len(x0), replace=replace)
-        return (
-            x0[rows],
-            x1[columns],
-            y0 if y0 is None else y0[rows],
-            y1 if y1 is None else y1[columns],
-        )
-
-    def _permutation(self, x0: Tensor, x1: Tensor) -> Tensor:
-        if len(x0) != len(x1):
-            raise ValueError(
-                f'method "exact" needs batches of one size, but x0 has {len(x0)} samples and x1 '
-                f'has {len(x1)}; use "sinkhorn"'
-            )
-        return fm.ot_permutation(x0, x1)
-
-    def _refuse_ot_fn(self) -> None:
-        if hasattr(self, "ot_fn"):
-            raise NotImplementedError("ot_fn is not supported; override get_map instead")
+    def schedule(self, t: Coefficient) -> Schedule:
+        beta_dot = cf.coefficient_of(self.sigma) - 1.0
+        return Schedule(t, 1.0 + beta_dot * t, 1.0, beta_dot)
 
 
 class ConditionalFlowMatcher:
@@ -150,16 +81,18 @@ class ConditionalFlowMatcher:
         self.sigma = sigma
 
     @property
-    def sigma(self) -> float:
+    def sigma(self) -> Any:
         return self._sigma
 
     @sigma.setter
-    def sigma(self, sigma: float) -> None:
-        check_number("sigma", sigma, 0)
-        self._sigma, self._path = sigma, self._make_path(float(sigma))
+    def sigma(self, sigma: Any) -> None:
+        if not isinstance(sigma, Tensor):
+            check_number("sigma", sigma)
+        self._sigma = sigma
+        self._path = self._make_path(sigma.squeeze() if isinstance(sigma, Tensor) else float(sigma))
 
-    def _make_path(self, sigma: float) -> fm.Path:
-        return fm.ConstantNoise(sigma)
+    def _make_path(self, sigma: Any) -> fm.Path:
+        return _Blurred(sigma, LINEAR)
 
     def _schedule(self, t: Any) -> Schedule:
         like = t if isinstance(t, Tensor) else torch.empty(())
@@ -189,6 +122,7 @@ class ConditionalFlowMatcher:
         self, x0: Tensor, x1: Tensor, t: Tensor | None = None, return_noise: bool = False
     ) -> tuple[Tensor, ...]:
         """t, x_t and the velocity, and then ε if asked for."""
+        x0, x1 = broadcast(x0, x1)
         check_data("x0", x0)
         if t is None:
             t = torch.rand(x0.shape[0], dtype=x0.dtype, device=x0.device)
@@ -206,7 +140,7 @@ class ConditionalFlowMatcher:
         return (t, xt, ut, noise) if return_noise else (t, xt, ut)
 
     def _fused(self, x0: Tensor, x1: Tensor, t: Tensor, noise: Any) -> Any:
-        if noise is None and self._sigma:
+        if noise is None and self._path.is_stochastic:
             noise = fm.noise_like(x0)
         return point_and_velocity(x0, x1, t, self._path, noise)
 
@@ -214,16 +148,15 @@ class ConditionalFlowMatcher:
 class VariancePreservingConditionalFlowMatcher(ConditionalFlowMatcher):
     """x_t = sin(πt/2) x1 + cos(πt/2) x0 + σ ε."""
 
-    def _make_path(self, sigma: float) -> fm.Path:
-        return fm.ConstantNoise(sigma, fm.Cosine())
+    def _make_path(self, sigma: Any) -> fm.Path:
+        return _Blurred(sigma, fm.Cosine())
 
 
 class TargetConditionalFlowMatcher(ConditionalFlowMatcher):
     """x_t = t x1 + (1 − (1 − σ) t) ε. `x0` gives only the shape."""
 
-    def _make_path(self, sigma: float) -> fm.Path:
-        check_number("sigma", sigma, 0, 1)
-        return fm.Linear(sigma)
+    def _make_path(self, sigma: Any) -> fm.Path:
+        return _Narrowing(sigma)
 
     def compute_mu_t(self, x0: Tensor, x1: Tensor, t: Any) -> Tensor:
         return pad_t_like_x(t, x1) * x1
@@ -234,7 +167,8 @@ class TargetConditionalFlowMatcher(ConditionalFlowMatcher):
     def compute_conditional_flow(self, x0: Tensor, x1: Tensor, t: Any, xt: Tensor) -> Tensor:
         # Where σ = 0 and t = 1, x_t says nothing of ε; the floor then gives 0 in place of NaN.
         time = _per_sample(t, x1)
-        return fm.convert(x1, xt, time, source="data", to="velocity", path=self._path, floor=2**-60)
+        floor = 2**-60 if not isinstance(self.sigma, Tensor) and self.sigma == 0 else 0.0
+        return fm.convert(x1, xt, time, source="data", to="velocity", path=self._path, floor=floor)
 
     def _fused(self, x0: Tensor, x1: Tensor, t: Tensor, noise: Any) -> Any:
         return point_and_velocity(fm.noise_like(x0) if noise is None else noise, x1, t, self._path)
@@ -272,25 +206,36 @@ class ExactOptimalTransportConditionalFlowMatcher(_PairedFlowMatcher):
         self.ot_sampler = OTPlanSampler("exact")
 
 
+_UNIT_BRIDGE = fm.BrownianBridge(1.0)
+
+
 @record_type
 class _PinnedBridge(fm.BrownianBridge):
     """At the two ends, which half-precision times reach, the noise has no part in the velocity."""
 
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def is_stochastic(self) -> bool:
+        return True
+
     def schedule(self, t: Coefficient) -> Schedule:
-        s = super().schedule(t)
-        return replace(s, gamma_dot=s.gamma_dot * cf.positive(s.gamma - 1e-17 * self.sigma))
+        s, sigma = _UNIT_BRIDGE.schedule(t), cf.coefficient_of(self.sigma)
+        rate = s.gamma_dot * cf.positive(s.gamma - 1e-17)
+        return replace(s, gamma=sigma * s.gamma, gamma_dot=sigma * rate)
 
 
 class SchrodingerBridgeConditionalFlowMatcher(_PairedFlowMatcher):
     """x_t = t x1 + (1 − t) x0 + σ √(t (1 − t)) ε, on pairs from optimal transport."""
 
     def __init__(self, sigma: float = 1.0, ot_method: str = "exact") -> None:
-        check_number("sigma", sigma, above=0)
+        check_number("sigma", sigma.item() if isinstance(sigma, Tensor) else sigma, above=0)
         super().__init__(sigma)
         self.ot_method = ot_method
-        self.ot_sampler = OTPlanSampler(ot_method, reg=2 * sigma**2)
+        self.ot_sampler = OTPlanSampler(ot_method, reg=2 * float(sigma) ** 2)
 
-    def _make_path(self, sigma: float) -> fm.Path:
+    def _make_path(self, sigma: Any) -> fm.Path:
         return _PinnedBridge(sigma)
 
     def compute_conditional_flow(self, x0: Tensor, x1: Tensor, t: Any, xt: Tensor) -> Tensor:

@@ -1,157 +1,165 @@
-"""Dormand and Prince's 5(4) pair with step-size control."""
+"""Dormand and Prince's 5(4) pair: step-size control, and interpolation to the output times."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fmkernels._forms import coefficients as cf
-from fmkernels._forms.coefficients import Coefficient, Form
-from fmkernels._forms.lowering import Pass
-from fmkernels._forms.program import Output
-from fmkernels._kernels.elementwise import evaluate
-from fmkernels._runtime.plans import planned
-from fmkernels._runtime.recorder import record_type
+from fmkernels._runtime.context import needs_gradient
 from fmkernels.checks import check_count, check_number
-from fmkernels.sampling.field import Field, Prediction, State
-from fmkernels.sampling.runge_kutta import Sums, Tableau, stage_time
-from fmkernels.sampling.stages import Caller, Memory, Stages, Step
+from fmkernels.sampling import dormand_prince as pair
+from fmkernels.sampling.field import State
+from fmkernels.sampling.poles import safe_times
+from fmkernels.sampling.stages import Caller, Stages, Step
+from fmkernels.sampling.steps import euler_step
 
-_DOPRI5 = Tableau(
-    [0.0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1.0],
-    [
-        [1 / 5],
-        [3 / 40, 9 / 40],
-        [44 / 45, -56 / 15, 32 / 9],
-        [19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729],
-        [9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656],
-        [35 / 384, 0.0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84],
-        # The error estimate. Its last slope is that at the result, which also begins the next step.
-        [71 / 57600, 0.0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40],
-    ],
-)
-_STAGES = len(_DOPRI5.nodes)
-
-FIRST_STEP = 0.05
 _SAFETY, _MOST_SHRINKAGE, _MOST_GROWTH = 0.9, 0.2, 10.0
-# The model is not called nearer to a pole than this.
-_POLE_MARGIN = 1e-3
 
 
-class Tolerances(NamedTuple):
+class Control(NamedTuple):
+    """How an adaptive solver is to run.
+
+    Args:
+        end: The last time, which no step passes.
+        watched: A callback sees the states, and may edit them.
+        norm: From an error and the states before and after it, its size over the tolerance. By
+            default that is the root mean square in the worst sample.
+    """
+
     rtol: float
     atol: float
     max_steps: int
-    first_step: float = FIRST_STEP
-
-
-@record_type
-class _Attempt(NamedTuple):
-    """One step as a solver. It leaves the mean square of its scaled error, and its last slope."""
-
-    rtol: float
-    atol: float
-    earliest: float
-    latest: float
-
-    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
-        t = stage_time(_DOPRI5, step, min(max(len(memory) - 1, 0), _STAGES - 1))
-        return cf.at_most(cf.at_least(t, self.earliest), self.latest)
-
-    def advance(
-        self, field: Field, step: Step, x: Tensor, prediction: Prediction, memory: Memory
-    ) -> tuple[State | None, Memory, bool]:
-        first_state, *saved = memory or (x,)
-        (start, end), slope = step.times(), prediction.to("velocity")
-        sums = Sums(_DOPRI5, first_state, end - start, (), saved)
-        if len(saved) < _STAGES:
-            is_result = len(saved) == _STAGES - 1
-            state, saved = sums.write(field, slope, is_result or field.uses_schedule)
-            return state, (first_state, *saved), False
-        forms: Sequence[Form] = [
-            sums.row(_STAGES, slope),
-            [(1.0, first_state)],
-            [(1.0, x)],
-            [(self.atol, None)],
-            [(self.rtol, None)],
-            slope,
-        ]
-        outputs = [Output(0, field.exact_dtype, True), Output(1, field.exact_dtype)]
-        found = evaluate(Pass("scaled_error", first_state, forms, outputs, 0, max(x.numel(), 1)))
-        return None, tuple(found), True
-
-
-@planned
-def _first_stage(field: Field, step: Step, x: Tensor, slope: Tensor) -> State:
-    start, end = step.times()
-    form = Sums(_DOPRI5, x, end - start, (), [slope]).row(0)
-    return field.write(x, form, field.uses_schedule)[0]
+    first_step: float | None
+    end: float | Tensor
+    watched: bool = False
+    norm: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
 
 class Dopri5:
-    def __init__(self, caller: Caller, tolerances: Tolerances) -> None:
-        rtol, atol, self.max_steps, first_step = tolerances
-        check_number("rtol", rtol, 0)
-        check_number("atol", atol, above=0)
-        check_number("first_step", first_step, above=0)
-        check_count("max_steps", self.max_steps)
-        self.caller, self.rtol, self.atol = caller, float(rtol), float(atol)
-        self.attempts = 0
-        self.size = float(first_step)
-        self.slope: Tensor | None = None
-        self.returned: State | None = None
-        self.stages: Stages | None = None
+    """Steps as far as the tolerance allows, whatever the output times. It may be ahead of them."""
+
+    def __init__(self, caller: Caller, control: Control, like: Tensor) -> None:
+        check_number("rtol", control.rtol, 0)
+        check_number("atol", control.atol, 0)
+        if not control.rtol and not control.atol:
+            raise ValueError("atol and rtol cannot both be 0")
+        if control.first_step is not None:
+            check_number("first_step", control.first_step, above=0)
+        check_count("max_steps", control.max_steps)
+        self.field, self.control, self.end = caller.field, control, _number(control.end)
+        # The floor lets an error of zero pass where the state is zero too.
+        self.rtol, self.atol = float(control.rtol), max(float(control.atol), 1e-30)
+        self.keep, bounds = len(caller.time_shape), safe_times(caller.field, like)
+        attempt = pair.Attempt(self.rtol, self.atol, *bounds, self.keep, control.norm is not None)
+        self.attempts, self.slopes = Stages(caller, attempt), Stages(caller, pair.Slope(*bounds))
+        self.count, self.size = 0, control.first_step
+        self.returned: tuple[Tensor, Tensor] | None = None  # the last output, and its values then
 
     def step(self, state: State, step: Step, following: Step | None) -> State:
-        """As many steps as it takes to land on the end."""
-        t, goal = _number(step.start), _number(step.end)
-        if state is not self.returned:
-            self.slope = None
-        while t != goal:
-            if self.attempts == self.max_steps:
-                raise RuntimeError(
-                    f"dopri5 reached max_steps={self.max_steps} at t={t:.6g}; "
-                    "raise max_steps, rtol or atol"
-                )
-            self.attempts += 1
-            lands = self.size >= abs(goal - t)
-            reach = goal if lands else t + math.copysign(self.size, goal - t)
-            if reach == t:
-                raise RuntimeError(f"dopri5's step size fell to zero at t={t:.6g}")
-            result, slope, error = self._attempt(state, t, reach)
-            factor = _SAFETY * error**-0.2 if error else _MOST_GROWTH
-            size = abs(reach - t) * min(max(factor, _MOST_SHRINKAGE), _MOST_GROWTH)
-            # A step that was cut short to land on the grid says little about the next one.
-            self.size = max(size, self.size) if lands and error <= 1 else size
-            if error <= 1:
-                state, t, self.slope = result, reach, slope
-        self.returned = state
+        goal = _number(step.end)
+        if self.returned is None or not self._is_unchanged(state[1]):
+            self.t = _number(step.start)
+            self.state = self._with_time_gradient(state, step.start, -1)
+            self.slope = self._slope(self.state, self.t)
+            self.size = self.size or self._first_size()
+        while (goal - self.t) * (self.end - _number(step.start)) > 0:
+            self._advance()
+        if goal == self.t:
+            state = self.state
+        else:
+            state = pair.interpolated(self.field, self.last, self.state[0], self.slope, goal)
+        state = self._with_time_gradient(state, step.end, 1)
+        watched = self.control.watched and following is not None
+        self.returned = state[1], state[1].detach().clone() if watched else state[1]
         return state
 
-    def _attempt(self, state: State, start: float, end: float) -> tuple[State, Tensor, float]:
-        """The result, its slope, and the root mean square of its error over the tolerance."""
-        field, x = self.caller.field, state[0]
-        if self.stages is None:
-            earliest = _POLE_MARGIN if field.pole(0.0, x) else -math.inf
-            latest = 1 - _POLE_MARGIN if field.pole(1.0, x) else math.inf
-            self.stages = Stages(self.caller, _Attempt(self.rtol, self.atol, earliest, latest))
-        step, self.stages.memory = Step(start, end, False, False), ()
-        if self.slope is not None:
-            state, self.stages.memory = _first_stage(field, step, x, self.slope), (x, self.slope)
-        result = self.stages.step(state, step, None)
-        mean_square, saved = list(self.stages.memory)
-        norm = math.sqrt(mean_square.item())
-        if math.isnan(norm):
+    def _is_unchanged(self, x: Tensor) -> bool:
+        assert self.returned is not None
+        returned, values = self.returned
+        same_graph = x is returned or not needs_gradient([x, returned])
+        return x is values or (same_graph and torch.equal(x, values))
+
+    def _advance(self) -> None:
+        """Takes one step, after as many rejected attempts as that needs."""
+        t, error, self.last = self.t, 0.0, None
+        while True:
+            assert self.size is not None
+            lands = self.size >= abs(self.end - t)
+            reach = self.end if lands else t + math.copysign(self.size, self.end - t)
+            self._check_progress(reach, error)
+            step = Step(t, reach)
+            self.attempts.memory = self.state[0], self.slope
+            stage = pair.first_stage(self.field, step, self.state[0], self.slope)
+            result = self.attempts.step(stage, step, None)
+            (measure, slope, slopes), self.attempts.memory = list(self.attempts.memory), ()
+            error = self._norm(measure, result[0])
+            # An attempt that overflows was too long.
+            factor = _SAFETY * error**-0.2 if error > 0 else 0.0 if error else _MOST_GROWTH
+            least = 1.0 if error < 1 else _MOST_SHRINKAGE
+            self.size = abs(reach - t) * min(max(factor, least), _MOST_GROWTH)
+            if error <= 1:
+                self.last = pair.Taken(t, reach, self.state[0], slopes)
+                self.state, self.t, self.slope = result, reach, slope
+                return
+            del result, measure, slope, slopes
+
+    def _norm(self, measure: Tensor, after: Tensor) -> float:
+        if self.control.norm is not None:
+            return self.control.norm(
+                measure.detach(), self.state[0].detach(), after.detach()
+            ).item()
+        return math.sqrt(measure.max().item()) if measure.numel() else 0.0
+
+    def _check_progress(self, reach: float, error: float) -> None:
+        self.count += 1
+        stuck = reach == self.t or abs(reach - self.t) < 1e-300
+        if not math.isfinite(error) and (stuck or not self.slope.isfinite().all()):
             raise RuntimeError(
-                f"dopri5 met NaN between t={start:.6g} and t={end:.6g}: "
-                "the model's output or the state is not finite"
+                f"dopri5 met NaN at t={self.t:.6g}: the model's output or the state is not finite"
             )
-        return result, saved, norm
+        if stuck:
+            raise RuntimeError(f"dopri5's step size fell to zero at t={self.t:.6g}")
+        if self.count > self.control.max_steps:
+            raise RuntimeError(
+                f"dopri5 reached max_steps={self.control.max_steps} at t={self.t:.6g}; "
+                "raise max_steps, rtol or atol"
+            )
+
+    def _slope(self, state: State, t: float) -> Tensor:
+        self.slopes.step(state, Step(t, t), None)
+        (slope,), self.slopes.memory = list(self.slopes.memory), ()
+        return slope
+
+    def _first_size(self) -> float:
+        """Hairer, Nørsett and Wanner's: from the slope, and from its change over a short step."""
+        x, slope, span = self.state[0].detach(), self.slope.detach(), self.end - self.t
+
+        def size_of(form: Sequence[Any]) -> float:
+            squares = pair.scaled_squares(form, x, self.atol, self.rtol, self.keep)
+            return math.sqrt(squares.max().item()) if squares.numel() else 0.0
+
+        extent, speed = size_of([(1.0, x)]), size_of([(1.0, slope)])
+        if not speed < math.inf:
+            return 1e-6
+        probe = min(0.01 * extent / speed if min(extent, speed) > 1e-5 else 1e-6, abs(span))
+        moved = euler_step(x, slope, math.copysign(probe, span))
+        later = self._slope(
+            (moved, moved.to(self.field.dtype)), self.t + math.copysign(probe, span)
+        )
+        rate = max(speed, size_of([(1 / probe, later.detach()), (-1 / probe, slope)]))
+        if not 1e-15 < rate < math.inf:
+            return max(1e-6, 1e-3 * probe)
+        return min(100 * probe, (0.01 / rate) ** 0.2)
+
+    def _with_time_gradient(self, state: State, t: float | Tensor, sign: int) -> State:
+        """The same values, which move along the slope as `t` does."""
+        if not isinstance(t, Tensor) or not needs_gradient([t]):
+            return state
+        moved = euler_step(state[0], self._slope(state, _number(t)), sign * (t - t.detach()))
+        return moved, moved.to(self.field.dtype)
 
 
-def _number(value: float | Tensor) -> float:
-    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-        raise ValueError("dopri5 gives no gradient for times; use a fixed-grid method")
-    return float(value)
+def _number(t: float | Tensor) -> float:
+    return t.item() if isinstance(t, Tensor) else t

@@ -27,10 +27,6 @@ from fmkernels.sampling.guidance import Guidance, check_guidance
 # A point in float32 or float64, and rounded as the model is given it. They may be one tensor.
 State: TypeAlias = tuple[Tensor, Tensor]
 
-# Times this close to 0 or 1 count as the end, and gains this large as a pole.
-_END = 1e-7
-POLE = 1e10
-
 
 @dataclass(slots=True)
 class Prediction:
@@ -147,29 +143,6 @@ class Field:
         values = [tensors.pop() if isinstance(c, Affine) else c for c in carried[::-1]]
         state = tensors[1] if exact else tensors[0], tensors[0]
         return state, None if saved is None else tensors[-1], tuple(values[::-1])
-
-    def pole(self, t: Coefficient, like: Tensor) -> Coefficient:
-        """A flag: whether `t` is an end of the path at which a coefficient is unbounded."""
-        path = self.path
-        if not self.uses_schedule and (path.has_finite_velocity or not path.takes_numbers):
-            return 0.0
-        flag: Coefficient = 0.0
-        for end, is_there in ((0.0, cf.positive(_END - t)), (1.0, cf.positive(t - (1 - _END)))):
-            if not cf.is_zero(is_there) and self._has_pole(end, like):
-                flag = flag + is_there
-        return flag
-
-    def _has_pole(self, end: float, like: Tensor) -> bool:
-        if not self.path.takes_numbers:
-            return True  # the caller's own schedule could not be read without a sync
-        level, s = self.path.noise_level(end), self.path.schedule(end)
-        pairs = [(self.predict, self.space)]
-        pairs += [(a, b) for a in (self.predict, self.space) for b in self.kinds]
-        gains = [gain for pair in pairs for gain in conversion(*pair, s)]
-        gains.append(s.alpha_dot)  # where that is unbounded, so is the velocity itself
-        if self.diffusion is not None:
-            gains.append(variance_at(self.diffusion, end, level, s, like))
-        return not all(isinstance(gain, Affine) or abs(gain) < POLE for gain in gains)
 
 
 def time_dtype(like: Tensor) -> torch.dtype:

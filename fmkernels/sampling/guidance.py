@@ -62,7 +62,7 @@ class Guidance(ABC):
         if self.space is not None:
             check_choice("space", self.space, PREDICTIONS)
         if self.interval is not None:
-            check_interval("interval", self.interval)
+            check_interval("interval", self.interval, 0, 1)
 
     def working_space(self, predict: str) -> str:
         return self.space or predict

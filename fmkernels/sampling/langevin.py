@@ -47,7 +47,7 @@ def langevin(
         raise TypeError(f"score must be callable as score(x), got {type(score).__name__}")
     stepper = _Langevin(score, x0, dt * diffusion**2)
     times = [step * dt for step in range(steps + 1)]
-    run = steps_between(times, noise_like(x0, seed=seed, generator=generator))
+    run = steps_between(times, None, noise_like(x0, seed=seed, generator=generator))
     with grad_mode(differentiable):
         return integrate(stepper, x0, run, progress, callback, trajectory)
 

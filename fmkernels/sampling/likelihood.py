@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fmkernels._forms import coefficients as cf
+from fmkernels._runtime.torch_private import is_func_active
 from fmkernels.checks import (
     arithmetic_dtype,
     check_choice,
@@ -17,13 +19,15 @@ from fmkernels.checks import (
 )
 from fmkernels.noise import noise_like
 from fmkernels.paths import LINEAR, Path
-from fmkernels.sampling.adaptive import Tolerances
+from fmkernels.sampling.adaptive import Control
 from fmkernels.sampling.field import Field, State
 from fmkernels.sampling.grids import Grid, resolve_times
 from fmkernels.sampling.methods import METHODS
+from fmkernels.sampling.poles import pole_flags
 from fmkernels.sampling.sampler import check_on_path, grad_mode, integrate, steps_between
-from fmkernels.sampling.stages import Caller, check_model
+from fmkernels.sampling.stages import Caller, OdeintModel, check_model
 
+_FEWEST_FOR_SPREAD = 8
 _NAMES = tuple(name for name, method in METHODS.items() if method.kinds == ("velocity",))
 
 
@@ -32,7 +36,7 @@ def log_likelihood(
     x1: Tensor,
     *,
     steps: int | None = None,
-    method: str = "midpoint",
+    method: str | None = None,
     exact: bool = False,
     path: Path = LINEAR,
     predict: str = "velocity",
@@ -54,17 +58,22 @@ def log_likelihood(
     The model must treat samples independently. `sample` describes the arguments not listed here.
 
     Args:
-        method: Any of `sample`'s but the two multistep ones.
+        method: Any of `sample`'s but the two multistep ones. By default it is "dopri5", or
+            "midpoint" if `steps`, `times` or `grid` is given.
+        rtol, atol: "dopri5" also holds the log-density to these, per element of a sample.
         exact: Take the divergence with one backward pass per element of a sample. Otherwise it is
             Hutchinson's unbiased estimate from `probes` random sign vectors, fixed for the run.
         times: A grid from the data to the source; `steps` and `grid` give `sample`'s, reversed.
-        source_log_density: Maps x0 to `[B]`; by default that of the standard normal.
+        source_log_density: Maps x0 to `[B]`; by default that of the path's own noise, which is
+            the standard normal on most paths.
         callback: Called as `callback(step, t, x)` after each step, with a copy of the state.
     """
     check_model("model", model)
     check_data("x1", x1)
     if x1.ndim == 0:
         raise ValueError("x1 needs a batch axis")
+    if method is None:
+        method = "dopri5" if steps is None and times is None and grid is None else "midpoint"
     check_choice("method", method, _NAMES)
     check_count("probes", probes)
     size = math.prod(x1.shape[1:])
@@ -81,23 +90,47 @@ def log_likelihood(
         if not exact:
             noise = noise_like(flat.expand(probes, -1, -1), seed=seed, generator=generator)
             caller.probes = torch.ones_like(flat).copysign(noise.materialize())
-        stepper = chosen.stepper(caller, Tolerances(rtol, atol, max_steps))
+        grid_times = grid_times[::-1] if times is None else grid_times
+        norm = None if isinstance(model, OdeintModel) else partial(_error_norm, rtol, atol)
+        control = Control(rtol, atol, max_steps, None, grid_times[-1], False, norm)
+        stepper = chosen.stepper(caller, control, packed)
+        run = steps_between(
+            grid_times, None if chosen.is_adaptive else pole_flags(field, grid_times, packed)
+        )
 
         def observe(step: int, t: float | Tensor, packed: Tensor) -> None:
             assert callback is not None
             callback(step, t, packed[:, :-1].reshape(x1.shape).to(x1.dtype, copy=True))
 
-        grid_times = grid_times[::-1] if times is None else grid_times
-        packed = integrate(
-            stepper, packed, steps_between(grid_times), progress, callback and observe
-        )
+        packed = integrate(stepper, packed, run, progress, callback and observe)
 
         x0, change = packed[:, :-1], packed[:, -1]
         if source_log_density is None:
-            return change - 0.5 * (x0.square().sum(1) + size * math.log(2 * math.pi))
+            # Whatever a path leaves of the data at its noise end counts as of unit variance.
+            s = field.schedule(path.noise_level(1.0), packed)
+            variance = s.alpha * s.alpha + s.beta * s.beta + s.gamma * s.gamma
+            constant = cf.value_of(size * cf.log(2 * math.pi * variance))
+            return change - 0.5 * (x0.square().sum(1) / cf.value_of(variance) + constant)
         log_density = source_log_density(x0.reshape(x1.shape))
         check_data_like("source_log_density's result", log_density, "the batch", change)
         return change + log_density
+
+
+def _error_norm(rtol: float, atol: float, error: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """The worst sample's error over the tolerance, in its state or in its log-density.
+
+    The divergence's error counts alone, not as one element among thousands. An error in x moves the
+    log-density too, by its product with the score, for which that of the normal law of x's own
+    spread stands in: so data on a small scale is held to a tolerance on that scale.
+    """
+    if error.shape[1] == 1 or not len(error):
+        return error.new_zeros(())
+    x, x_error = after[:, :-1], error[:, :-1]
+    scaled = x_error / (atol + rtol * torch.maximum(before[:, :-1].abs(), x.abs()) + 1e-30)
+    centred = x - x.mean(1, keepdim=True) if x.shape[1] >= _FEWEST_FOR_SPREAD else 0 * x
+    moved = (x_error * centred).sum(1) / (centred.square().mean(1) + atol**2 + 1e-30)
+    nats = (error[:, -1].abs() + moved.abs()) / (atol + rtol * x.shape[1])
+    return torch.maximum(scaled.square().mean(1).sqrt(), nats).max()
 
 
 def _check_direction(path: Path, first: Any, last: Any) -> None:
@@ -116,12 +149,18 @@ class _DivergenceCaller(Caller):
 
     def __call__(self, state: State, t: Any, guided: bool) -> tuple[Tensor, Sequence[Tensor]]:
         packed, create_graph = state[0], torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.enable_grad():
+        if is_func_active():
             flat = packed[:, :-1].clone()
-            if not flat.requires_grad:
-                flat.requires_grad_()
-            output = self._output(flat, t)
-            divergence = self._divergence(output, flat, t, create_graph)
+            output, pull_back = torch.func.vjp(lambda flat: self._output(flat, t), flat)[:2]
+            divergence = self._trace(flat, lambda probe: pull_back(probe)[0])
+        else:
+            with torch.inference_mode(False), torch.enable_grad():
+                flat = packed[:, :-1].clone()
+                if not flat.requires_grad:
+                    flat.requires_grad_()
+                output = self._output(flat, t)
+                row = partial(self._row, output, flat, t, create_graph)
+                divergence = self._trace(flat, row)
         # A conversion a y + b x has divergence a div y + b n, so n takes the place of x.
         y = torch.cat([output, divergence[:, None]], dim=1)
         if not self.field.uses_schedule:
@@ -134,7 +173,8 @@ class _DivergenceCaller(Caller):
         check_data_like("the model's output", output, "x1", self.data)
         return output.reshape(flat.shape).to(flat.dtype)
 
-    def _divergence(self, output: Tensor, flat: Tensor, t: Tensor, create_graph: bool) -> Tensor:
+    def _trace(self, flat: Tensor, row: Callable[[Tensor], Tensor | None]) -> Tensor:
+        """Of the Jacobian, whose product with a probe `row` gives, or None if it is zero."""
         total = flat.new_zeros(len(flat))
         for index in range(flat.shape[1] if self.probes is None else len(self.probes)):
             if self.probes is None:
@@ -142,20 +182,21 @@ class _DivergenceCaller(Caller):
                 probe[:, index] = 1
             else:
                 probe = self.probes[index].clone()
-            row = None
-            if output.requires_grad:
-                (row,) = torch.autograd.grad(
-                    output,
-                    flat,
-                    probe,
-                    retain_graph=True,
-                    create_graph=create_graph,
-                    allow_unused=True,
-                )
-            if row is None:
-                # The first copy guards against a model that reuses its output buffer.
-                if torch.equal(output.clone(), self._output(flat + 1, t)):
-                    return total
-                raise RuntimeError("the model's output depends on x, but has no gradient for it")
-            total = total + (row * probe).sum(1)
+            product = row(probe)
+            if product is None:
+                return total
+            total = total + (product * probe).sum(1)
         return total if self.probes is None else total / len(self.probes)
+
+    def _row(
+        self, output: Tensor, flat: Tensor, t: Tensor, create_graph: bool, probe: Tensor
+    ) -> Tensor | None:
+        row = None
+        if output.requires_grad:
+            (row,) = torch.autograd.grad(
+                output, flat, probe, retain_graph=True, create_graph=create_graph, allow_unused=True
+            )
+        # The first copy guards against a model that reuses its output buffer.
+        if row is None and not torch.equal(output.clone(), self._output(flat + 1, t)):
+            raise RuntimeError("the model's output depends on x, but has no gradient for it")
+        return row

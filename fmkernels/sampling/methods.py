@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from fmkernels.sampling import multistep
 from fmkernels.sampling import runge_kutta as rk
-from fmkernels.sampling.adaptive import Dopri5, Tolerances
+from fmkernels.sampling.adaptive import Control, Dopri5
 from fmkernels.sampling.stages import Caller, Solver, Stages, Stepper
 
 DEFAULT_STEPS = 50
@@ -14,7 +16,7 @@ DEFAULT_STEPS = 50
 class Method(NamedTuple):
     """`stepper` solves the ODE. `sde` is the solver for an SDE, if the method has one."""
 
-    stepper: Callable[[Caller, Tolerances], Stepper]
+    stepper: Callable[[Caller, Control, Tensor], Stepper]
     sde: Solver | None = None
     kinds: tuple[str, ...] = ("velocity",)  # the prediction types that it asks for
     is_adaptive: bool = False
@@ -24,8 +26,8 @@ class Method(NamedTuple):
         return 1 if self.is_adaptive else DEFAULT_STEPS
 
 
-def _fixed(solver: Solver) -> Callable[[Caller, Tolerances], Stepper]:
-    return lambda caller, tolerances: Stages(caller, solver)
+def _fixed(solver: Solver) -> Callable[[Caller, Control, Tensor], Stepper]:
+    return lambda caller, control, like: Stages(caller, solver)
 
 
 # The second tableau replaces the first in a step that ends at a pole. It has no stage at the end,

@@ -22,6 +22,9 @@ KINDS = ("data", TOTAL_NOISE, "velocity")
 # With α and β held above this floor, a step that touches an end is longer in λ than _ENDLESS.
 _FLOOR = 1e-18
 _ENDLESS = 25.0
+# Over a longer step, which only one near an end can be, D is far from linear in λ.
+_LONGEST_EXTRAPOLATED = 2.5
+_MOST_LANDING_WEIGHT = 2.0
 
 
 @constant_type
@@ -35,8 +38,8 @@ class Multistep:
 
     corrects: bool
 
-    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
-        return off_pole(field, step, x)
+    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
+        return off_pole(step)
 
     def advance(
         self, field: Field, step: Step, x: Tensor, prediction: Prediction, memory: Memory
@@ -44,7 +47,7 @@ class Multistep:
         history, carried = memory or ((), (0.0,))
         inverse_length, *correction = [cf.coefficient_of(value) for value in carried]
         start, end = step.times()
-        pole = field.pole(start, x) if step.first else 0.0
+        pole = step.poles()[0]
         now = prediction.schedule if cf.is_zero(pole) else None
         now, then = now or field.schedule(start, x), field.schedule(end, x)
         beta, next_beta = total_noise_scale(now), total_noise_scale(then)
@@ -58,10 +61,14 @@ class Multistep:
         finite = cf.positive(_ENDLESS - cf.absolute(length)) * (1.0 - pole)
         decay = next_beta * cf.reciprocal(cf.at_least(beta, _FLOOR))
         gain = then.alpha - now.alpha * decay
-        ratio = finite * length * inverse_length
+        short = cf.positive(_LONGEST_EXTRAPOLATED - cf.absolute(length))
+        ratio = short * finite * length * inverse_length
         earlier: list[Form] = [((1.0, tensor),) for tensor in history]
         if earlier:
-            form = cf.plus(cf.plus(form, 0.5 * gain * ratio, data), -0.5 * gain * ratio, earlier[0])
+            weight = 0.5 * ratio
+            if not field.path.has_finite_velocity:
+                weight = weight + (1.0 - pole) * _landing_weight(now, length, inverse_length)
+            form = cf.plus(cf.plus(form, gain * weight, data), -gain * weight, earlier[0])
         for weight, term in zip(correction, [data, *earlier]):
             form = cf.plus(form, decay * weight, term)
 
@@ -78,6 +85,22 @@ class Multistep:
 
 def _log_ratio(s: Schedule) -> Coefficient:
     return cf.log(cf.at_least(s.alpha, _FLOOR)) - cf.log(cf.at_least(total_noise_scale(s), _FLOOR))
+
+
+def _landing_weight(now: Schedule, length: Coefficient, inverse_length: Coefficient) -> Coefficient:
+    """The weight on D's last change in a long step towards the data.
+
+    Where β has an infinite slope, even a short last step in t removes much noise, and a step of
+    first order would shrink the result. Near the data, D is linear in β² / (α² + β²).
+    """
+    lands = cf.positive(length - _LONGEST_EXTRAPOLATED) * cf.positive(inverse_length)
+    if cf.is_zero(lands):
+        return 0.0
+    growth = cf.expm1(cf.divide(2.0, cf.at_least(inverse_length, 1 / _ENDLESS)))
+    noise_over_signal = cf.exp(-2.0 * _log_ratio(now))
+    weight = cf.reciprocal(growth) * (1.0 + noise_over_signal) + noise_over_signal
+    weight = cf.at_most(weight, _MOST_LANDING_WEIGHT)
+    return lands * weight * -cf.expm1(-cf.at_least(length, 0.0))
 
 
 def _corrector(length: Coefficient, ratio: Coefficient) -> list[Coefficient]:

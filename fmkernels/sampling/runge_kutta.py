@@ -11,6 +11,7 @@ from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient, Form
 from fmkernels._runtime.recorder import constant_type
 from fmkernels.sampling.field import Field, Prediction, State
+from fmkernels.sampling.poles import step_variance
 from fmkernels.sampling.stages import Memory, Step
 
 
@@ -33,10 +34,15 @@ class Tableau:
         """This tableau, or `other`, which has no more stages, where the flag is set."""
         if not isinstance(flag, Affine):
             return other if flag else self
-        # Stages that `other` lacks are run at the start of the step, and get no weight.
+        # Stages that `other` lacks get no weight, and are run in the middle, far from any pole.
         spare = [0.0] * (len(self.nodes) - len(other.nodes))
         idle = [[0.0] * (len(other.nodes) + k) for k in range(len(spare))]
-        theirs = [[*other.nodes, *spare], *other.rows[:-1], *idle, [*other.rows[-1], *spare]]
+        theirs = [
+            [*other.nodes, *[0.5] * len(spare)],
+            *other.rows[:-1],
+            *idle,
+            [*other.rows[-1], *spare],
+        ]
         nodes, *rows = [
             [cf.select(flag, b, a) for a, b in zip(mine, padded)]
             for mine, padded in zip([self.nodes, *self.rows], theirs)
@@ -66,22 +72,22 @@ class RungeKutta:
     tableau: Tableau
     at_pole: Tableau | None = None  # for a step that ends at one
 
-    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
-        return self._time(field, step, x, self._tableau(field, step, x), max(len(memory) - 1, 0))
+    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
+        return stage_time(self._tableau(step), step, max(len(memory) - 1, 0))
 
     def advance(
         self, field: Field, step: Step, x: Tensor, prediction: Prediction, memory: Memory
     ) -> tuple[State, Memory, bool]:
-        tableau, (start, end) = self._tableau(field, step, x), step.times()
+        tableau, (start, end) = self._tableau(step), step.times()
         first_state, *saved = memory or (x,)
         size, stage, stages = end - start, len(saved), len(tableau.nodes)
         kick: Form = ()
         if field.diffusion is None:
             slope = prediction.to("velocity")
         else:
-            times = [self._time(field, step, x, tableau, k) for k in range(stages)]
+            times = [stage_time(tableau, step, k) for k in range(stages)]
             variances = [
-                field.variance(t, x, prediction.schedule if k == stage else None)
+                step_variance(field, t, size, x, prediction.schedule if k == stage else None)
                 for k, t in enumerate(times)
             ]
             slope = field.drift(prediction, variances[stage], size)
@@ -93,29 +99,25 @@ class RungeKutta:
         state, saved = sums.write(field, slope, not step.last if finished else field.uses_schedule)
         return state, () if finished else (first_state, *saved), finished
 
-    def _tableau(self, field: Field, step: Step, x: Tensor) -> Tableau:
-        if not step.last or self.at_pole is None:
+    def _tableau(self, step: Step) -> Tableau:
+        if self.at_pole is None:
             return self.tableau
-        return self.tableau.unless(field.pole(step.times()[1], x), self.at_pole)
-
-    def _time(
-        self, field: Field, step: Step, x: Tensor, tableau: Tableau, stage: int
-    ) -> Coefficient:
-        return stage_time(tableau, step, stage) if stage else off_pole(field, step, x)
+        return self.tableau.unless(step.poles()[1], self.at_pole)
 
 
 def stage_time(tableau: Tableau, step: Step, stage: int) -> Coefficient:
+    if stage == 0:
+        return off_pole(step)
     (start, end), node = step.times(), tableau.nodes[stage]
     return (1.0 - node) * start + node * end
 
 
-def off_pole(field: Field, step: Step, like: Tensor) -> Coefficient:
+def off_pole(step: Step) -> Coefficient:
     """When to call the model for a step's start: at a pole, half a step in.
 
     Any nearer, and the conversion would magnify the model's error by more than later steps do.
     """
-    start, end = step.times()
-    pole = field.pole(start, like) if step.first else 0.0
+    (start, end), pole = step.times(), step.poles()[0]
     return start if cf.is_zero(pole) else start + pole * (end - start) * 0.5
 
 

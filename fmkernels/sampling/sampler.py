@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from fmkernels._runtime.torch_private import is_inside_func_grad
 from fmkernels.checks import check_choice, check_data, check_data_like, check_number
 from fmkernels.noise import Noise, noise_like
 from fmkernels.paths import LINEAR, Path
-from fmkernels.sampling.adaptive import FIRST_STEP, Tolerances
+from fmkernels.sampling.adaptive import Control
 from fmkernels.sampling.diffusion import Diffusion
 from fmkernels.sampling.field import Field, restored
 from fmkernels.sampling.grids import Grid, Times, resolve_times
 from fmkernels.sampling.guidance import CFGZeroStar, Guidance
 from fmkernels.sampling.methods import METHODS
+from fmkernels.sampling.poles import pole_flags
 from fmkernels.sampling.stages import Caller, Model, Stages, Step, Stepper, check_model
 
 Callback: TypeAlias = Callable[[int, float | Tensor, Tensor], Tensor | None]
@@ -45,7 +47,7 @@ def sample(
     rtol: float = 1e-5,
     atol: float = 1e-5,
     max_steps: int = 1000,
-    first_step: float = FIRST_STEP,
+    first_step: float | None = None,
     progress: bool = False,
     callback: Callback | None = None,
     trajectory: bool = False,
@@ -57,7 +59,7 @@ def sample(
 
     Args:
         steps, grid, start: 50 uniform steps from the path's noise end, unless given. `start` is
-            the time at which `x0` lies. "dopri5" chooses its own steps between these times.
+            the time at which `x0` lies. "dopri5" chooses its own steps, and interpolates to these.
         times: Instead of those three, any strictly rising or falling grid.
         method: "euler", "midpoint", "heun", "heun3", "rk4", "rk38" (the 3/8 rule), "dpmpp_2m",
             "unipc" or "dopri5".
@@ -67,7 +69,8 @@ def sample(
         denoise_last: Leave the noise out of the SDE's last step.
         seed, generator: For the SDE's noise, as in `noise_like`.
         differentiable: Record the graph, so that gradients flow through sampling.
-        rtol, atol, max_steps, first_step: For "dopri5". Rejected steps count towards the limit.
+        rtol, atol, max_steps, first_step: For "dopri5", which holds each sample to the tolerance.
+            Rejected steps count towards the limit. The first step is chosen unless given.
         progress: Show a progress bar.
         callback: Called as `callback(step, t, x)` after each step. It may edit or replace x.
         trajectory: Return the states at all times, stacked along a new first axis.
@@ -86,12 +89,14 @@ def sample(
 
     stepper: Stepper
     if field.diffusion is None:
-        noise, stepper = None, chosen.stepper(caller, Tolerances(rtol, atol, max_steps, first_step))
+        control = Control(rtol, atol, max_steps, first_step, grid_times[-1], callback is not None)
+        noise, stepper = None, chosen.stepper(caller, control, x0)
     else:
         check_choice("with diffusion, method", method, _SDE_NAMES)
         assert chosen.sde is not None
         noise, stepper = noise_like(x0, seed=seed, generator=generator), Stages(caller, chosen.sde)
-    run = steps_between(grid_times, noise, idle_steps, denoise_last)
+    poles = None if chosen.is_adaptive else pole_flags(field, grid_times, x0)
+    run = steps_between(grid_times, poles, noise, idle_steps, denoise_last)
     if not differentiable and torch.compiler.is_exporting():
         # A saved program does not load again if it changes the grad mode.
         x0, caller.detaches, differentiable = x0.detach(), True, True
@@ -100,7 +105,8 @@ def sample(
 
 
 def grad_mode(differentiable: bool) -> AbstractContextManager[None]:
-    return nullcontext() if differentiable else torch.no_grad()
+    """Under `torch.func.grad`, a result without a graph would have a gradient of zero."""
+    return nullcontext() if differentiable or is_inside_func_grad() else torch.no_grad()
 
 
 def check_on_path(field: Field, times: Times) -> None:
@@ -111,13 +117,18 @@ def check_on_path(field: Field, times: Times) -> None:
 
 
 def steps_between(
-    times: Times, noise: Noise | None = None, idle_steps: int = 0, denoise_last: bool = False
+    times: Times,
+    poles: Sequence[Sequence[Any]] | None,
+    noise: Noise | None = None,
+    idle_steps: int = 0,
+    denoise_last: bool = False,
 ) -> list[Step]:
     """Each step that is taken gets the next noise of the stream."""
     steps, last = [], len(times) - 2
     for index in range(last + 1):
         own = None if index == last and denoise_last else noise
-        steps.append(Step(times[index], times[index + 1], index == idle_steps, index == last, own))
+        starts, ends = poles[index] if poles else (False, False)
+        steps.append(Step(times[index], times[index + 1], starts, ends, index == last, own))
         if noise is not None and index >= idle_steps:
             noise = noise.following()
     return steps

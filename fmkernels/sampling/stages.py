@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Coefficient
@@ -27,26 +28,32 @@ Model: TypeAlias = Callable[[Tensor, Tensor], Tensor | Guided]
 Memory: TypeAlias = tuple[Any, ...]
 
 
-class ScalarTimeModel(partial[Tensor]):
-    """A model that is given one scalar time for the whole batch, as torchdiffeq gives it."""
+class OdeintModel(partial[Tensor]):
+    """A model that is treated as torchdiffeq treats it: a batch has one time and one error."""
 
 
 @record_type
 class Step(NamedTuple):
-    """Only the first step of a run can start, and only the last end, at a pole."""
+    """The two flags say whether each end is near a pole; see poles.py."""
 
     start: float | Tensor
     end: float | Tensor
-    first: bool
-    last: bool
+    starts_at_pole: bool | Tensor = False
+    ends_at_pole: bool | Tensor = False
+    last: bool = False
     noise: Noise | None = None
 
     def times(self) -> tuple[Coefficient, Coefficient]:
         return cf.coefficient_of(self.start), cf.coefficient_of(self.end)
 
+    def poles(self) -> tuple[Coefficient, Coefficient]:
+        return 1.0 * cf.coefficient_of(self.starts_at_pole), 1.0 * cf.coefficient_of(
+            self.ends_at_pole
+        )
+
 
 class Solver(Protocol):
-    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
+    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
         """When the model is called next. A run begins with an empty memory."""
 
     def advance(
@@ -71,20 +78,18 @@ class Caller:
         self.field, self.model = field, model
         self.unguided = model if unguided is None else unguided
         self.detaches = False
-        self.time_shape = like.shape[: 0 if isinstance(model, ScalarTimeModel) else 1]
-        self._counts_edits = not (
-            torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
-        )
+        self.time_shape = like.shape[: 0 if isinstance(model, OdeintModel) else 1]
 
     def __call__(self, state: State, t: Any, guided: bool) -> tuple[Tensor, Sequence[Tensor]]:
         """The x that conversions use, and the model's one or two outputs."""
-        exact, rounded = state
-        watched = rounded is exact and self._counts_edits and not exact.is_inference()
-        edits = count_edits(exact) if watched else 0
-        output = (self.model if guided else self.unguided)(rounded, t)
-        if watched and count_edits(exact) != edits:
-            raise RuntimeError("the model modified x in place, and x is the sampler's state")
+        exact, given = state
+        if given is exact and (is_compiling() or exact.is_inference()):
+            given = exact.clone()  # there, torch does not count edits
+        edits = count_edits(exact) if given is exact else 0
+        output = (self.model if guided else self.unguided)(given, t)
         branches = branches_of(output, self.field.guidance, guided)
+        if given is exact and count_edits(exact) != edits:
+            raise RuntimeError("the model modified x in place, and x is the sampler's state")
         return exact, [y.detach() for y in branches] if self.detaches else branches
 
 
@@ -125,7 +130,7 @@ class Run(NamedTuple):
 def _next_call(run: Run, step: Step, x: Tensor, memory: Memory) -> tuple[Tensor, bool]:
     """The model's t, and whether guidance may apply there."""
     solver, field, shape = run
-    t = solver.call_time(field, step, x, memory)
+    t = solver.call_time(field, step, memory)
     return store(x, Stored(t, field.exact_dtype, shape))[0], not cf.is_zero(field.guided_at(t))
 
 
@@ -142,7 +147,7 @@ def _advance(
 ) -> tuple[State | None, Memory, Sequence[Tensor], bool, tuple[Tensor, bool] | None]:
     solver, field, _ = run
     running = list(running)
-    prediction = field.interpret(branches, x, solver.call_time(field, step, x, memory), running)
+    prediction = field.interpret(branches, x, solver.call_time(field, step, memory), running)
     state, memory, finished = solver.advance(field, step, exact, prediction, memory)
     ahead = following if finished else step
     upcoming = None if ahead is None else _next_call(run, ahead, exact, memory)

@@ -14,6 +14,7 @@ from fmkernels.paths import LINEAR, Path, as_time
 from fmkernels.sampling.diffusion import Diffusion
 from fmkernels.sampling.field import Field
 from fmkernels.sampling.guidance import Guidance, Guided, branches_of, check_guidance
+from fmkernels.sampling.poles import POLE, gain, may_have_poles
 
 
 def euler_step(
@@ -143,7 +144,8 @@ def _guide(
 
 
 def _refuse_pole(field: Field, time: Coefficient, x: Tensor) -> None:
-    if not isinstance(time, Affine) and field.pole(time, x):
+    size = gain(field, time, x) if may_have_poles(field) and not isinstance(time, Affine) else 0.0
+    if not isinstance(size, Affine) and not size < POLE:
         raise ValueError(
             f"t = {time} is a pole for a {field.predict} prediction here; call the model further in"
         )

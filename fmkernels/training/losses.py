@@ -9,11 +9,12 @@ from torch import Tensor
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient, Form
 from fmkernels._forms.lowering import Pass
-from fmkernels._forms.program import VALUE, Output
-from fmkernels._kernels.elementwise import evaluate
-from fmkernels._runtime.context import needs_gradient
+from fmkernels._forms.program import VALUE, Output, aligned
+from fmkernels._kernels.elementwise import combine, evaluate
+from fmkernels._runtime.context import is_readable, needs_gradient
 from fmkernels._runtime.plans import planned
-from fmkernels._runtime.recorder import read_number, record_type
+from fmkernels._runtime.recorder import before_torch_ops, read_number, record_type
+from fmkernels._runtime.sharding import is_sharded
 from fmkernels.checks import (
     arithmetic_dtype,
     as_coefficient,
@@ -23,6 +24,7 @@ from fmkernels.checks import (
     check_data,
     check_data_like,
     check_number,
+    check_values,
     is_host_scalar,
 )
 from fmkernels.losses import PseudoHuber
@@ -113,6 +115,8 @@ def path_loss(
     check_number("floor", scoring.floor, 0)
     point = path_point(inputs)
     check_data_like("pred", pred, "x1", inputs.x1)
+    if scoring.mask is not None and _has_learned_time(inputs):
+        point = path_point(_with_safe_times(inputs, point.time, as_mask(scoring.mask, pred)))
     weighting = scoring.weight
     if (
         isinstance(weighting, MinSNRWeighting)
@@ -127,6 +131,30 @@ def path_loss(
     residual = point.error(pred, predict, space, scoring.floor, kept_target)
     # At most one tensor of this size is held for the backward pass.
     return _loss(pred, residual, weight, scoring, inputs.x1.dtype, kept_target is not None)
+
+
+def _has_learned_time(inputs: PathInputs) -> bool:
+    """Whether a gradient may go through the path's coefficients."""
+    if isinstance(inputs.t, Tensor) and needs_gradient([inputs.t]):
+        return True
+    return torch.is_grad_enabled() and not inputs.path.takes_numbers
+
+
+def _with_safe_times(inputs: PathInputs, time: Coefficient, mask: Tensor) -> PathInputs:
+    """Moves times that the mask hides away from any pole, where a zero gradient would be NaN."""
+    before_torch_ops()
+    t = cf.value_of(time)
+    rank = max(t.ndim, mask.ndim)
+    selected: Any = aligned(mask != 0, rank)
+    shape = aligned(t, rank).shape
+    for axis in range(rank):
+        if shape[axis] == 1:
+            selected = selected.any(axis, keepdim=True)
+    if is_sharded(selected) and not is_sharded(t):
+        selected = selected.full_tensor()
+    flag = Affine(selected[(..., *[0] * (rank - t.ndim))])
+    (safe,) = combine(t, ([(flag, t), (0.5 - 0.5 * flag, None)], t.dtype))
+    return PathInputs(inputs.x0, inputs.x1, safe, inputs.path, inputs.noise)
 
 
 @planned
@@ -156,14 +184,17 @@ def _loss(
         () if mask is None else ((1.0, mask),),
         (),
     ]
+    dtype = torch.float64 if pred.dtype is torch.float64 else arithmetic_dtype(data_dtype)
     if isinstance(penalty, PseudoHuber):
-        formula, forms[-1] = "huber", ((as_coefficient("c", penalty.c, pred), None),)
+        # Past this, c² would overflow, and the penalty is the squared error to rounding.
+        largest = 1e150 if dtype is torch.float64 else 1e18
+        c = cf.at_most(as_coefficient("c", penalty.c, pred), largest)
+        formula, forms[-1] = "huber", ((c, None),)
     elif penalty in ("squared", "absolute"):
         formula = penalty
     else:
         raise ValueError(f"penalty must be squared, absolute or PseudoHuber(c); got {penalty!r}")
 
-    dtype = torch.float64 if pred.dtype is torch.float64 else arithmetic_dtype(data_dtype)
     keep = 1 if reduction == "sample" else 0
     divisor, count = _divisors(pred, mask, scoring, keep, dtype)
     differentiated = isinstance(count, Affine) and needs_gradient([count.factor])
@@ -204,7 +235,9 @@ def _as_weight(weight: Any, like: Tensor) -> Coefficient:
         raise TypeError("weight cannot be a weighting here, as there is no t; pass a tensor")
     if not isinstance(weight, Tensor):
         return as_coefficient("weight", weight, like)
-    return _as_number_or_operand("weight", weight, like)
+    if is_host_scalar(weight, like):
+        return read_number(weight)
+    return Affine(as_operand("weight", weight, like))
 
 
 def _as_denominator(denominator: Any, reduction: str, like: Tensor) -> Coefficient:
@@ -216,10 +249,9 @@ def _as_denominator(denominator: Any, reduction: str, like: Tensor) -> Coefficie
     if denominator.numel() != 1:
         raise ValueError(f"denominator must be one number, got shape {list(denominator.shape)}")
     scalar = denominator.reshape(()) if denominator.ndim else denominator
-    return _as_number_or_operand("denominator", scalar, like)
-
-
-def _as_number_or_operand(name: str, tensor: Tensor, like: Tensor) -> Coefficient:
-    if is_host_scalar(tensor, like):
-        return read_number(tensor)
-    return Affine(as_operand(name, tensor, like))
+    if is_readable(scalar, like):
+        return _as_denominator(read_number(scalar), reduction, like)
+    if scalar.requires_grad and scalar.is_cpu:
+        before_torch_ops()
+        check_values("denominator", scalar, 0)
+    return Affine(as_operand("denominator", scalar, like))

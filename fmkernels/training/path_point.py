@@ -39,16 +39,21 @@ class PathPoint:
         form = [(s.alpha, self.x1), (s.beta, self.x0)]
         return form if self.z is None else [*form, (s.gamma, self.z)]
 
-    def target(self, kind: str, gain: Coefficient = 1.0) -> Form:
-        """`gain` times what a prediction of this kind is regressed on."""
+    def target(self, kind: str, gain: Coefficient = 1.0, kept: Tensor | None = None) -> Form:
+        """`gain` times what a prediction of this kind is regressed on.
+
+        `kept`, if given, holds the values of `target(compared_as(kind))`.
+        """
         s = self.schedule
+        if kind == "score":
+            gain = -gain * cf.reciprocal(noise_scale(s))
+        if kept is not None:
+            return [(gain, kept)]
         if kind == "data":
             return [(gain, self.x1)]
         if kind == "velocity":
             form = [(gain * s.alpha_dot, self.x1), (gain * s.beta_dot, self.x0)]
             return form if cf.is_zero(s.gamma_dot) else [*form, (gain * s.gamma_dot, self.z)]
-        if kind == "score":
-            gain = -gain * cf.reciprocal(noise_scale(s))
         return [(gain, self.x0 if self.z is None else self.z)]
 
     def error(
@@ -57,13 +62,11 @@ class PathPoint:
         """`pred` minus its target, both converted to `space`.
 
         A conversion adds the same multiple of x_t to both, so only its gain remains.
-        `kept_target`, if given, holds the values of `target(compared_as(predict))`.
         """
         kind = compared_as(predict)
         gain = conversion(kind, space, self.schedule, floor)[0]
         pred_gain = gain if kind == predict else gain * -noise_scale(self.schedule)
-        target = self.target(kind, -gain) if kept_target is None else [(-gain, kept_target)]
-        return [(pred_gain, pred), *target]
+        return [(pred_gain, pred), *self.target(kind, -gain, kept_target)]
 
 
 def compared_as(predict: str) -> str:

@@ -190,9 +190,7 @@ def test_sinkhorn_nears_the_exact_plan_at_small_regularisation(dims, reg):
 
 @pytest.mark.parametrize("name", POINTS)
 def test_sinkhorn_gives_a_coupling_for_any_points(name):
-    assert_uniform_marginals(
-        fm.sinkhorn_plan(*POINTS[name](*torch.randn(2, 12, 3)), 0.1, max_iterations=500)
-    )
+    assert_uniform_marginals(fm.sinkhorn_plan(*POINTS[name](*torch.randn(2, 12, 3)), 0.1))
 
 
 def test_entropic_pairs_follow_the_plan():
@@ -201,3 +199,23 @@ def test_entropic_pairs_follow_the_plan():
     draws = torch.stack([coupling(x0, x1.repeat(2000, 1), generator) for _ in range(2)]).view(-1, 4)
     shares = torch.nn.functional.one_hot(draws, 4).float().mean(0).T
     assert (shares - 4 * fm.sinkhorn_plan(x0, x1, 2.0)).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("far", [(0,), (1,), (0, 1)])
+def test_sinkhorn_balances_an_outlier(seed, far):
+    torch.manual_seed(seed)
+    points = torch.randn(2, 256, 2, dtype=torch.float64)
+    for side in far:
+        points[side, 0] = 1000 * (-1) ** (side + seed)
+    plan, exact = (fm.sinkhorn_plan(*points, 0.02, tolerance=goal) for goal in (1e-4, 1e-7))
+    assert (plan - exact).abs().sum() < 1e-3
+    # No mass is spread at random, so the plan costs what the best pairing does, but for entropy.
+    cost = torch.cdist(*points).square()
+    least = cost[fm.ot_permutation(*points), torch.arange(256)].mean()
+    assert (exact * (cost - least)).sum() < 0.02 * math.log(256) + 0.1
+
+
+def test_sinkhorn_raises_where_it_has_not_converged():
+    with pytest.raises(RuntimeError, match="misplaced after max_iterations=16"):
+        fm.sinkhorn_plan(*torch.randn(2, 200, 2), 0.002, max_iterations=16)

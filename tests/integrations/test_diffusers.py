@@ -1,3 +1,10 @@
+import copy
+import inspect
+import json
+import pickle
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -44,7 +51,7 @@ def test_every_option_gives_the_originals_result(backend, config, begin):
     assert_near(*results)
 
 
-@pytest.mark.parametrize("config", [{}, {"stochastic_sampling": True}, {"invert_sigmas": True}])
+@pytest.mark.parametrize("config", [{}, {"invert_sigmas": True}])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_per_token_timesteps(backend, config, dtype):
     x = torch.randn(2, 4, 3).to(dtype)
@@ -212,7 +219,25 @@ def wan():
     return pipe, text | {"height": 16, "width": 16, "num_frames": 5}
 
 
-@pytest.mark.parametrize("build", [sd3, flux, wan])
+def bria():
+    """It asks whether the scheduler's type is diffusers' own."""
+    transformer = diffusers.BriaTransformer2DModel(
+        patch_size=1,
+        in_channels=4,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=8,
+        axes_dims_rope=(4, 4, 8),
+    )
+    scheduler = Theirs(use_dynamic_shifting=True)
+    pipe = diffusers.BriaPipeline(transformer, scheduler, image_vae(1), None, None)
+    text = {"prompt_embeds": torch.randn(1, 3, 8), "negative_prompt_embeds": torch.randn(1, 3, 8)}
+    return pipe, text | {"height": 16, "width": 16}
+
+
+@pytest.mark.parametrize("build", [sd3, flux, wan, bria])
 def test_real_pipelines_agree_and_load_again(build, tmp_path):
     pytest.importorskip("transformers")
     pipe, inputs = build()
@@ -229,6 +254,87 @@ def test_real_pipelines_agree_and_load_again(build, tmp_path):
     pipe.save_pretrained(tmp_path)
     absent = {name: None for name, part in pipe.components.items() if part is None}
     loaded = type(pipe).from_pretrained(tmp_path, **absent)
+    assert type(loaded.scheduler) is Theirs
+    np.testing.assert_allclose(generate(loaded), expected, atol=1e-4)
+
+    # As 0.1.0 saved it.
+    index = json.loads((tmp_path / "model_index.json").read_text())
+    index["scheduler"][0] = "fmkernels.integrations.diffusers"
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    loaded = type(pipe).from_pretrained(tmp_path, **absent)
     assert type(loaded.scheduler) is Ours
     np.testing.assert_allclose(generate(loaded), expected, atol=1e-4)
-    assert Theirs.from_pretrained(tmp_path, subfolder="scheduler").shift == pipe.scheduler.shift
+
+
+def test_a_saved_pipeline_loads_without_this_package(tmp_path):
+    pipe, _ = flux()
+    pipe.scheduler = Ours.from_config(pipe.scheduler.config)
+    pipe.save_pretrained(tmp_path)
+    absent = {name: None for name, part in pipe.components.items() if part is None}
+    script = (
+        "import sys, diffusers; sys.modules['fmkernels'] = None;"
+        f"diffusers.DiffusionPipeline.from_pretrained('.', **{absent})"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_every_way_in_which_pipelines_inspect_a_scheduler():
+    mine, original = Ours(shift=3.0), Theirs(shift=3.0)
+    assert isinstance(mine, Theirs)
+    assert type(mine).__name__ == Theirs.__name__
+    assert dict(mine.config) == dict(original.config) | {
+        "_use_default_values": mine.config["_use_default_values"]
+    }
+    for method in ("step", "set_timesteps", "scale_noise", "from_config"):
+        assert [*inspect.signature(getattr(mine, method)).parameters] == [
+            *inspect.signature(getattr(original, method)).parameters
+        ]
+    for name in ("order", "set_begin_index", "init_noise_sigma", "betas", "add_noise", "sigma_min"):
+        assert hasattr(mine, name) == hasattr(original, name)
+    x = torch.randn(2, 3).half()
+    assert mine.scale_model_input(x, 500.0) is x
+
+    # Pipelines for audio with video step a copy, and some rewrite the configuration.
+    mine.set_timesteps(4)
+    mine._internal_dict = diffusers.configuration_utils.FrozenDict(dict(mine.config))
+    x = mine.step(x, mine.timesteps[0], x).prev_sample
+    copies = [copy.deepcopy(mine), copy.copy(mine), pickle.loads(pickle.dumps(mine)), mine]
+    results = [scheduler.step(x, mine.timesteps[1], x).prev_sample for scheduler in copies]
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_another_solvers_configuration_is_refused_unless_a_shift_is_chosen(tmp_path):
+    unipc = diffusers.UniPCMultistepScheduler(
+        use_flow_sigmas=True, prediction_type="flow_prediction", flow_shift=5.0
+    )
+    with pytest.raises(ValueError, match="order and shift would be lost"):
+        Ours.from_config(unipc.config)
+    chosen = Ours.from_config(unipc.config, shift=5.0)
+    chosen.save_pretrained(tmp_path)
+    assert Ours.from_config(chosen.config).shift == Ours.from_pretrained(tmp_path).shift == 5
+
+
+@pytest.mark.parametrize("shift", [1.18, 2.07, 3.0])
+def test_one_step_with_a_terminal_shift(shift):
+    scheduler = Ours(shift=shift, shift_terminal=0.1)
+    scheduler.set_timesteps(sigmas=[1.0])
+    assert scheduler.sigmas.tolist() == [1, 0]
+    scheduler.set_timesteps(1)
+    assert scheduler.sigmas.tolist() == [1, 0]
+
+
+def test_a_schedule_that_begins_with_a_repeat_and_an_output_that_broadcasts():
+    scheduler, x = Ours(), torch.ones(2, 3)
+    scheduler.set_timesteps(sigmas=[0.8, 0.8, 0.4])
+    for t in scheduler.timesteps:
+        x = scheduler.step(torch.ones(3), t, x).prev_sample
+    assert_near(x, torch.full((2, 3), 0.2))
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_a_last_step_with_a_time_for_each_token(stochastic):
+    scheduler, x = Ours(stochastic_sampling=stochastic), torch.full((1, 2, 3), 1.5)
+    scheduler.set_timesteps(sigmas=[0.5])
+    tokens = torch.full((1, 2), 500.0)
+    result = scheduler.step(torch.ones_like(x), 500.0, x, per_token_timesteps=tokens)
+    assert_near(result.prev_sample, torch.full_like(x, 2))

@@ -156,9 +156,61 @@ def test_a_change_of_schedule_is_right_at_the_ends(t):
     torch.testing.assert_close(model(x, t), Mixture("cosine").field(x, t).float())
 
 
-def test_an_unsupported_method_names_the_alternatives():
-    with pytest.raises(NotImplementedError, match="dopri5"):
-        ours.ODESolver(wavy).sample(torch.zeros(1, 1), None, method="bosh3")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "method", ["bosh3", "dopri8", "adaptive_heun", "implicit_adams", "explicit_adams"]
+)
+def test_torchdiffeqs_other_methods_give_the_same_solution(method):
+    x, step_size = torch.randn(4, 3, dtype=torch.float64), 0.01 if "adams" in method else None
+    exact = their_solvers.ODESolver(wavy).sample(x, None, "dopri8", 1e-10, 1e-10)
+    assert_near(ours.ODESolver(wavy).sample(x, step_size, method, 1e-7, 1e-7), exact, 1e-6)
+    with pytest.raises(ValueError, match="dopri5"):
+        ours.ODESolver(wavy).sample(x, None, method="rk45")
+
+
+@pytest.mark.parametrize(("method", "step_size"), [("midpoint", 0.07), ("dopri5", None)])
+def test_gradients_reach_the_time_grid(method, step_size):
+    x, grid = torch.randn(4, 3).double(), torch.tensor([0.1, 0.45, 0.9]).double().requires_grad_()
+    options = {"return_intermediates": True, "enable_grad": True, "atol": 1e-9, "rtol": 1e-9}
+    gradients = (
+        torch.autograd.grad(
+            library.ODESolver(wavy).sample(x, step_size, method, time_grid=grid, **options).sum(),
+            grid,
+        )[0]
+        for library in (ours, their_solvers)
+    )
+    assert_near(*gradients, 1e-5)
+
+
+def test_what_else_the_original_takes():
+    x, t, spread = torch.randn(4, 3, 2), torch.rand(4), torch.tensor(2.0, requires_grad=True)
+
+    def results(paths, solvers):
+        path, solver = paths.CondOTProbPath(), solvers.ODESolver(lambda x, t: t * torch.ones(2))
+        linear = solvers.ODESolver(lambda x, t: 0.1 * x)
+        log_p = linear.compute_likelihood(x, lambda x: -(x / spread).square().sum((1, 2)), 0.5)[1]
+        return [
+            path.sample(x[:, :1], (3 * x).long(), t).x_t,
+            path.velocity_to_target(x[0], x, t[:3, None]),
+            path.velocity_to_target(x, x, t[:2]),
+            solver.sample(x, 0.25),
+            solver.sample(x, None, time_grid=t[:1], return_intermediates=True),
+            linear.sample(x, None, "dopri5", atol=0),
+            *torch.autograd.grad(log_p.sum(), spread),
+        ]
+
+    torch.testing.assert_close(
+        results(ours, ours), results(their_paths, their_solvers), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_our_schedulers_serve_the_originals_classes():
+    path = their_paths.MixtureDiscreteProbPath(ours.PolynomialConvexScheduler(2))
+    tokens = torch.zeros(1, 20_000, dtype=torch.int64)
+    x_t = path.sample(tokens, tokens + 1, torch.tensor([0.5])).x_t
+    assert x_t.float().mean().item() == pytest.approx(0.25, abs=0.02)
+    assert isinstance(ours.VPScheduler(), their_schedulers.Scheduler)
+    assert not isinstance(ours.VPScheduler(), their_schedulers.ConvexScheduler)
 
 
 @pytest.mark.parametrize("end", [0.0, 1.0])

@@ -128,17 +128,61 @@ def test_overridden_hooks_are_honoured(name, hook):
     torch.testing.assert_close(*results)
 
 
-def test_a_plan_samplers_hooks_are_honoured_or_refused():
+def test_a_plan_samplers_hooks_are_honoured():
     sampler, x = ours.OTPlanSampler("exact"), torch.arange(4.0)[:, None]
     sampler.get_map = lambda x0, x1: np.eye(4)[::-1]
     assert (sum(sampler.sample_plan(x, x)) == 3).all()
-    sampler.ot_fn = print
-    with pytest.raises(NotImplementedError, match="override get_map"):
-        sampler.sample_plan(x, x)
-    with pytest.raises(NotImplementedError, match="sinkhorn"):
-        ours.OTPlanSampler("unbalanced")
-    with pytest.raises(ValueError, match="sinkhorn"):
-        ours.OTPlanSampler("exact").sample_plan(x[:3], x)
+    sampler = ours.OTPlanSampler("exact")
+    cheapest = sampler.ot_fn
+    sampler.ot_fn = lambda a, b, M: cheapest(a, b, -M)
+    assert (sum(sampler.sample_plan(x, x)) == 3).all()
+
+
+@pytest.mark.parametrize("sizes", [(7, 12), (30, 29), (1, 5), (20, 5)])
+@pytest.mark.parametrize("method", ["exact", "unbalanced", "partial"])
+def test_the_other_plans(method, sizes):
+    x0, x1 = (torch.randn(size, 2, dtype=torch.float64) for size in sizes)
+    mine, original = (
+        sampler.get_map(x0, x1) for sampler in both("OTPlanSampler", method, 1.0, 0.7)
+    )
+    assert np.abs(mine - original).sum() < 1e-3
+
+
+@pytest.mark.parametrize("options", [{}, {"power": 1}, {"method": "sinkhorn", "reg": 1.0}])
+@pytest.mark.parametrize("size", [9, 14])
+def test_wasserstein(options, size):
+    from torchcfm.optimal_transport import wasserstein
+
+    x0, x1 = torch.randn(9, 2, 2).double(), torch.randn(size, 4).double()
+    assert ours.wasserstein(x0, x1, **options) == pytest.approx(
+        wasserstein(x0, x1, **options), 1e-3
+    )
+
+
+@pytest.mark.parametrize("method", ["exact", "sinkhorn"])
+def test_labels_of_any_kind_stay_paired(method):
+    x0, x1, index = *torch.randn(2, 9, 2), torch.arange(9)
+    matcher = ours.SchrodingerBridgeConditionalFlowMatcher(0.5, method)
+    a, b, y0, y1 = matcher.ot_sampler.sample_plan_with_labels(x0, x1, [index, x0], (index, x1))
+    assert torch.equal(torch.stack([y0[1], x0[y0[0]], y1[1], x1[y1[0]]]), torch.stack([a, a, b, b]))
+    a, b, y0, y1 = matcher.ot_sampler.sample_plan_with_labels(x0, x1, index.numpy(), [*range(9)])
+    assert torch.equal(torch.stack([x0[y0], x1[y1]]), torch.stack([a, b]))
+
+
+@pytest.mark.parametrize("sigma", [-0.3, 1.5, torch.tensor(0.4, requires_grad=True)])
+@pytest.mark.parametrize("name", MATCHERS)
+def test_any_sigma_and_points_that_broadcast(name, sigma):
+    if "Bridge" in name and sigma < 0:
+        pytest.skip("the original refuses it too")
+    x0, x1, t = torch.randn(1, 3, 4), torch.randint(5, (1, 1, 4)), torch.tensor([0.3])
+    x1 = x1.float().expand_as(x0) if name in PAIRED else x1
+    mine, original = both(name, sigma)
+    _, xt, ut, eps = mine.sample_location_and_conditional_flow(x0, x1, t, return_noise=True)
+    expected = original.sample_xt(x0, x1, t, eps)
+    assert_near(xt, expected)
+    assert_near(ut, original.compute_conditional_flow(x0, x1, t, expected).expand_as(ut), 1e-5)
+    if isinstance(sigma, torch.Tensor):
+        assert_near(*(torch.autograd.grad(x.sum(), sigma)[0] for x in (xt, expected)), 1e-5)
 
 
 def test_the_adapters_import_no_peer():

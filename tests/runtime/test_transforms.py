@@ -94,3 +94,44 @@ def test_a_tensor_that_outlives_its_transform(backend):
     escaped = []
     grad(lambda x: escaped.append(2 * x) or x.sum())(torch.ones(3))
     assert_near(fm.euler_step(escaped[0], escaped[0], 0.5), torch.full((3,), 3.0))
+
+
+@pytest.mark.parametrize("transform", [grad, jacfwd, torch.func.jacrev, lambda f: vmap(grad(f))])
+def test_a_sampler_has_its_gradient_under_any_transform(backend, transform):
+    for run, exact in (
+        (lambda x: fm.sample(lambda x, t: x, x, steps=5).sum(), 1.2**5),
+        (lambda x: fm.langevin(torch.neg, x, steps=3, dt=0.1, seed=0).sum(), 0.9**3),
+    ):
+        assert_near(transform(run)(torch.ones(2, 3)), torch.full((2, 3), exact))
+
+
+@pytest.mark.parametrize("t", [None, fm.LogitNormal(), fm.Stratified(), fm.Beta(2, 3)])
+def test_vmap_draws_anew_for_data_that_it_does_not_batch(backend, t):
+    def draw(unused):
+        batch = fm.sample_path(torch.zeros(3, 5), t=t)
+        return batch.t, batch.x_t / (1 - batch.t[:, None])
+
+    for drawn in vmap(draw, randomness="different")(torch.zeros(2)):
+        assert not torch.allclose(drawn[0], drawn[1])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_tracing():
+    def step(x1):
+        batch = fm.sample_path(x1)
+        return batch.loss(fm.euler_step(batch.x_t, x1, 0.5))
+
+    traced, x1 = torch.jit.trace(step, torch.randn(4, 6), check_trace=False), torch.randn(5, 6)
+    losses = [(torch.manual_seed(1), function(x1))[1] for function in (traced, step)]
+    assert_near(*losses, 1e-5)
+
+
+def test_float64_gradients_keep_their_precision_where_torch_takes_over():
+    x0, x1, pred = torch.randn(3, 4, 8, dtype=torch.float64).unbind()
+    leaves = pred.requires_grad_(), torch.rand(1, 8, dtype=torch.float64, requires_grad=True)
+    t, options = torch.rand(4), {"path": fm.Cosine(), "weight": leaves[1]}
+    found = [
+        torch.autograd.grad(fm.cfm_loss(pred, x0, x1, time, **options), leaves)[0]
+        for time in (t, t.double())
+    ]
+    assert_near(*found, 1e-14)

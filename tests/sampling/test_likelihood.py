@@ -61,3 +61,31 @@ def test_gradients_on_request(exact):
 
     inputs = [torch.randn(2, 2, dtype=torch.float64, requires_grad=True) for _ in range(2)]
     assert torch.autograd.gradcheck(run, inputs)
+
+
+@pytest.mark.parametrize(("scale", "allowed"), [(0.02, 0.046), (0.002, 0.1), (3.0, 0.046)])
+def test_the_default_holds_the_log_density_of_sharp_data_in_many_dimensions(scale, allowed):
+    def model(x, t):
+        return x * ((t * scale**2 - (1 - t)) / ((t * scale) ** 2 + (1 - t) ** 2))[:, None]
+
+    x1 = scale * torch.randn(4, 3072)
+    exact = torch.distributions.Normal(0, scale).log_prob(x1.double()).sum(1)
+    assert (fm.log_likelihood(model, x1) - exact).abs().max() < allowed
+
+
+@pytest.mark.parametrize(
+    "path", [fm.ConstantNoise(1.0), fm.ConstantNoise(0.5).reversed(), fm.BrownianBridge(1.0)]
+)
+def test_the_source_is_the_paths_own(path):
+    field, x1 = fm.MarginalField(torch.ones(1, 2), bandwidth=0.5, path=path), torch.randn(3, 2)
+    exact = field.log_density(x1, path.noise_level(0.0))
+    assert (fm.log_likelihood(field, x1, path=path, exact=True) - exact).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("steps", [None, 20])
+def test_func_grad_gives_the_score(steps):
+    def log_density(x1):
+        return fm.log_likelihood(lambda x, t: 0.3 * x, x1, steps=steps).sum()
+
+    x1 = torch.randn(3, 2)
+    assert_near(torch.func.grad(log_density)(x1), -x1 * torch.tensor(-0.6).exp(), 1e-3)

@@ -190,3 +190,12 @@ def test_offsets_beyond_two_to_the_31(backend):
     pred.copy_(torch.randn(3, 64))
     loss = fm.regression_loss(pred, torch.zeros(3, 64), reduction="sample")
     assert_near(loss, pred.double().square().mean(1))
+
+
+@pytest.mark.parametrize("c", [torch.tensor([torch.inf, 1e30]), 1e30])
+def test_a_huge_huber_constant_gives_the_squared_error(backend, c):
+    pred, target = torch.randn(2, 5, requires_grad=True), torch.randn(2, 5)
+    c = c.to(pred.device) if isinstance(c, torch.Tensor) else c
+    loss = fm.regression_loss(pred, target, penalty=fm.PseudoHuber(c))
+    assert_near(loss, (pred - target).square().mean())
+    assert_near(torch.autograd.grad(loss, pred)[0], (pred - target) / 5)

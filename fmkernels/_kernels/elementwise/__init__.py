@@ -134,7 +134,7 @@ def _gradients(
 def _tangents(call: Call, tangents: Tangents) -> tuple[Sequence[Tensor], Tangents] | None:
     if call.program.value_outputs:
         return None
-    lifted = Lifted(call.program, call.numbers, call.operands)
+    lifted = Lifted(call.program, call.numbers, call.operands, call.program.is_wide(call.operands))
     return derivatives.forward_mode(lifted, tangents, partial(evaluate, backend=call.backend))
 
 
@@ -165,6 +165,7 @@ ELEMENTWISE: Kernel = declare(
         example=lambda rng, size: Call(ELEMENTWISE, *examples.random_pass(rng, size), ""),
         gradients=_gradients,
         saves=derivatives.operands_to_save,
+        coefficients=Program.coefficients,
         constant_outputs=lambda program: len(program.value_outputs),
         own_autograd=early_gradient.early_loss,
         tangents=_tangents,

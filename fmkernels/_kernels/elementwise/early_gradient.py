@@ -24,7 +24,7 @@ from fmkernels._forms.program import (
     Program,
     Term,
 )
-from fmkernels._runtime.autograd import gradients
+from fmkernels._runtime.autograd import gradients, operands_of, save_operands, saved_operands
 from fmkernels._runtime.binding import bind
 from fmkernels._runtime.dispatch import run
 from fmkernels._runtime.kernel import Call, Launch, Origin
@@ -62,14 +62,14 @@ class FusedLoss(torch.autograd.Function):
         origin, launch, numbers, operands = call
         guess = _last_upstream
         loss, gradient = launch(_numbers(origin.program, numbers, guess), *operands)
-        ctx.save_for_backward(*operands)
+        save_operands(ctx, origin, operands)
         ctx.state = origin, numbers, guess, gradient
         return (loss,)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None]:
         global _last_upstream
-        operands = ctx.saved_tensors
+        saved = saved_operands(ctx)
         origin, numbers, guess, gradient = ctx.state
         # The buffer is handed over once: whoever receives a gradient may write into it.
         ctx.state = origin, numbers, None, None
@@ -79,20 +79,20 @@ class FusedLoss(torch.autograd.Function):
             or is_intercepted()
             or is_batched_gradient(upstream)
         ):
-            return gradients(origin, numbers, operands, (upstream,))[0], None
+            return gradients(origin, numbers, saved, (upstream,))[0], None
         scale = upstream.item()
         if scale != guess:
             _last_upstream = scale
-            gradient = _gradient(origin, numbers, operands, scale)
+            gradient = _gradient(origin, numbers, saved, scale)
         return gradient, None
 
 
 @planned
 def _gradient(
-    origin: Origin, numbers: tuple[Any, ...], operands: Sequence[Tensor], upstream: float
+    origin: Origin, numbers: tuple[Any, ...], saved: Sequence[Tensor], upstream: float
 ) -> Tensor:
     program, numbers = _with_gradient(origin, ()), _numbers(origin.program, numbers, upstream)
-    return run(Call(origin.kernel, program, numbers, operands, origin.backend))[0]
+    return run(Call(origin.kernel, program, numbers, operands_of(origin, saved), origin.backend))[0]
 
 
 def _with_gradient(origin: Origin, outputs: tuple[Output, ...]) -> Program:

@@ -35,6 +35,8 @@ class Tiling:
     def __init__(self, layout: Layout, tile: int, noises: Collection[int], phases: int) -> None:
         noise_strides = [layout.strides[k] for k in noises]
         self.noise_order = _noise_order(layout.sizes, noise_strides, phases)
+        if self.noise_order in ("shifted", "scattered"):
+            tile //= 2  # every element has an address, or even a Philox state, of its own
         in_order = row_major_strides(layout.sizes)
         self.flat = (
             len(layout.sizes) > 1

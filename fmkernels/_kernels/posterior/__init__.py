@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fmkernels._kernels.posterior.attention import attention_keys, by_attention
-from fmkernels._kernels.posterior.reference import by_products
-from fmkernels._runtime.context import context, default_backend, needs_gradient
+from fmkernels._kernels.posterior.reference import by_differences, by_products, is_doubtful
+from fmkernels._runtime.context import context, default_backend, is_plain, needs_gradient
 from fmkernels._runtime.dispatch import run
 from fmkernels._runtime.examples import random_layout
 from fmkernels._runtime.kernel import Call, Kernel, require
@@ -34,12 +34,27 @@ class PointSet:
     def posterior(self, queries: Tensor, with_mass: bool) -> Tensor:
         """The result for float64 `queries`. Its last column may be missing unless `with_mass`."""
         with torch.autocast(queries.device.type, enabled=False):
+            backend = context.backend or default_backend(queries.device)
+            by_torch = backend == "reference" or needs_gradient([queries]) or is_transformed()
+            points = self.stored[:, : self.dims]
+            if with_mass and (by_torch or self.attends):
+                return _with_exact_mass(points, queries)
             if not self.attends:
                 return run(_call(self.stored, queries))[0]
-            backend = context.backend or default_backend(queries.device)
-            if with_mass or backend == "reference" or needs_gradient([queries]) or is_transformed():
-                return _reference(_call(self.stored[:, : self.dims], queries))[0]
+            if by_torch:
+                return _reference(_call(points, queries))[0]
             return _by_attention(self.stored, queries)
+
+
+def _with_exact_mass(points: Tensor, queries: Tensor) -> Tensor:
+    """Matrix products round the logits of points far from the centre, which the mass shows."""
+    if not is_plain([queries]):
+        return by_differences(points, queries)
+    (result,) = _reference(_call(points, queries))
+    doubtful = is_doubtful(points, queries).nonzero().flatten()
+    if not len(doubtful):
+        return result
+    return result.index_copy(0, doubtful, by_differences(points, queries[doubtful]))
 
 
 class PosteriorProgram(NamedTuple):

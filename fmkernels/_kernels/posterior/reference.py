@@ -19,7 +19,7 @@ def by_products(points: Tensor, queries: Tensor, recompute: bool = False) -> Ten
     """The reference: differentiable float64 torch. `recompute` keeps weights out of the graph."""
     block = partial(checkpoint, _block, use_reentrant=False) if recompute else _block
     dims = points.shape[1]
-    centre = points[:: len(points) // 64 + 1].median(0).values.double()
+    centre = _centre(points)
     anchor, slope, curvature = queries.split([dims, dims, 1], 1)
     anchor = anchor - centre
     factors = expanded(anchor, slope, curvature) * math.log(2)
@@ -35,6 +35,32 @@ def by_products(points: Tensor, queries: Tensor, recompute: bool = False) -> Ten
         log_mass = torch.logaddexp(log_mass, part_log_mass) if log_mass.ndim else part_log_mass
     at_centre = (anchor * (curvature * anchor - slope)).sum(1, keepdim=True)
     return torch.cat([mean - anchor, log_mass / math.log(2) + at_centre], 1)
+
+
+def by_differences(points: Tensor, queries: Tensor) -> Tensor:
+    """The same from each δ itself: several times slower, but nothing cancels."""
+    dims = points.shape[1]
+    step = max(_WEIGHTS_PER_BLOCK // points.numel(), 1)
+
+    def block(queries: Tensor) -> Tensor:
+        anchor, slope, curvature = queries[:, None].split([dims, dims, 1], 2)
+        offsets = points - anchor
+        logits = (offsets * torch.addcmul(slope, curvature, offsets)).sum(2) * math.log(2)
+        mean = (logits.softmax(1)[:, None] @ offsets)[:, 0]
+        return torch.cat([mean, logits.logsumexp(1, keepdim=True) / math.log(2)], 1)
+
+    return torch.cat([block(rows) for rows in queries.split(step)])
+
+
+def is_doubtful(points: Tensor, queries: Tensor) -> Tensor:
+    """For each query, whether the rounding in `by_products` could show in a float32 result."""
+    dims = points.shape[1]
+    reach = (queries[:, :dims] - _centre(points)).square().sum(1)
+    return -queries[:, -1] * reach > 1e-6 / torch.finfo(torch.float64).eps
+
+
+def _centre(points: Tensor) -> Tensor:
+    return points[:: len(points) // 64 + 1].median(0).values.double()
 
 
 def _block(keys: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:

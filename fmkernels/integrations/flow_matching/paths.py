@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from fmkernels.integrations._shared import point_and_velocity, promoted
+from fmkernels.integrations._shared import broadcast, point_and_velocity, promoted
 from fmkernels.integrations.flow_matching.schedulers import CondOTScheduler, Scheduler, path_of
 from fmkernels.predictions import converted
 
@@ -61,9 +62,15 @@ class AffineProbPath(ProbPath):
         return self._convert(velocity, x_t, t, "velocity", "noise")
 
     def _convert(self, y: Tensor, x_t: Tensor, t: Tensor, source: str, to: str) -> Tensor:
+        y, x_t = broadcast(y, x_t)
         dtype = promoted(x_t, y, t)
         if isinstance(t, Tensor) and t.ndim and t.numel() == 1:
             t = t.reshape(())
+        elif isinstance(t, Tensor) and (t.ndim > 2 or t.shape != x_t.shape[: t.ndim]):
+            # It is not one time for each sample or token, so it broadcasts by torch's rules.
+            shape = torch.broadcast_shapes(t.shape, x_t.shape) if t.ndim != x_t.ndim else ()
+            if shape:
+                y, x_t, t = y.expand(shape), x_t.expand(shape), t[(None,) * (len(shape) - t.ndim)]
         return converted(y, x_t, t, source, to, path_of(self.scheduler), 0.0, dtype)
 
 

@@ -1,6 +1,7 @@
 """Schedulers as paths, and paths as schedulers. Their σ is our β."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,14 @@ class SchedulerOutput:
 
 
 class Scheduler(ABC):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` reads this first, so the original's classes know ours whenever they ask."""
+        if original := sys.modules.get("flow_matching.path.scheduler.scheduler"):
+            original.Scheduler.register(Scheduler)
+            original.ConvexScheduler.register(ConvexScheduler)
+        return type(self)
+
     @abstractmethod
     def __call__(self, t: Tensor) -> SchedulerOutput:
         """α, σ and their derivatives, each of `t`'s shape."""
@@ -126,6 +135,6 @@ def path_of(scheduler: Any) -> fm.Path:
     """Any object that is called as a scheduler is, the original library's among them."""
     if not callable(scheduler):
         raise TypeError(f"scheduler must be callable on a tensor of times, got {scheduler!r}")
-    if isinstance(scheduler, _OfPath) and type(scheduler).__call__ is _OfPath.__call__:
+    if type(scheduler).__call__ is _OfPath.__call__:
         return scheduler._path()
     return _OfScheduler(scheduler)

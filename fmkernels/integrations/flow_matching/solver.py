@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 import fmkernels as fm
-from fmkernels.checks import check_number
-from fmkernels.sampling.stages import ScalarTimeModel
+from fmkernels.checks import check_choice, check_number
+from fmkernels.integrations._shared import broadcast
+from fmkernels.sampling.stages import OdeintModel
 
 # torchdiffeq's names, and ours.
 _METHODS = {
@@ -19,7 +20,10 @@ _METHODS = {
     "heun2": "heun",
     "heun3": "heun3",
     "rk4": "rk38",
-    "dopri5": "dopri5",
+    # Another adaptive method promises no more than the tolerance, and Adams' no more than order 4.
+    **dict.fromkeys(["dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun"], "dopri5"),
+    "scipy_solver": "dopri5",
+    **dict.fromkeys(["explicit_adams", "implicit_adams", "fixed_adams"], "rk38"),
 }
 _FORWARDS, _BACKWARDS = torch.tensor([0.0, 1.0]), torch.tensor([1.0, 0.0])
 _MOST_ADAPTIVE_STEPS = 100_000
@@ -50,6 +54,8 @@ class ODESolver(Solver):
         **model_extras: Any,
     ) -> Tensor:
         """The state at the end of `time_grid`, or with `return_intermediates` at all its times."""
+        if isinstance(time_grid, Tensor) and time_grid.shape == (1,):
+            return x_init[None].clone() if return_intermediates else x_init.clone()
         options = _options(step_size, method, atol, rtol, time_grid, enable_grad)
         states = _States(x_init, time_grid) if return_intermediates else None
         with torch.set_grad_enabled(enable_grad):
@@ -76,19 +82,20 @@ class ODESolver(Solver):
             raise ValueError(f"time_grid must run from 1 to 0, got {time_grid.tolist()}")
         states = _States(x_1, time_grid if return_intermediates else _BACKWARDS)
         with torch.set_grad_enabled(enable_grad):
-            log_p1 = fm.log_likelihood(
+            change = fm.log_likelihood(
                 self._model(model_extras),
                 x_1,
                 exact=exact_divergence,
-                source_log_density=log_p0,
+                source_log_density=lambda x: x.new_zeros(len(x)),
                 callback=states,
                 **options,
             )
-            return torch.stack(states.found) if return_intermediates else states.found[-1], log_p1
+            found = torch.stack(states.found) if return_intermediates else states.found[-1]
+        return found, log_p0(states.found[-1]) + change
 
-    def _model(self, extras: dict[str, Any]) -> ScalarTimeModel:
+    def _model(self, extras: dict[str, Any]) -> OdeintModel:
         model = self.velocity_model
-        return ScalarTimeModel(lambda x, t: model(x=x, t=t, **extras))
+        return OdeintModel(lambda x, t: broadcast(model(x=x, t=t, **extras), x)[0])
 
 
 def _options(
@@ -100,21 +107,20 @@ def _options(
     enable_grad: bool,
 ) -> dict[str, Any]:
     method = method or "dopri5"
-    if method not in _METHODS:
-        raise NotImplementedError(
-            f"method {method!r} is not supported; use one of {', '.join(_METHODS)}"
-        )
+    check_choice("method", method, tuple(_METHODS))
     if not isinstance(time_grid, Tensor) or time_grid.ndim != 1 or len(time_grid) < 2:
         raise ValueError("time_grid must be a flat tensor of at least two times")
-    stepped, learned = (
-        step_size is not None and method != "dopri5",
-        enable_grad and time_grid.requires_grad,
-    )
-    if stepped and learned:
-        raise NotImplementedError("a time_grid that requires grad needs step_size=None")
-    times = time_grid if learned else time_grid.detach().cpu()
+    learned = enable_grad and time_grid.requires_grad
+    times: Any = time_grid if learned else time_grid.detach().cpu()
+    if step_size is not None and _METHODS[method] != "dopri5":
+        times = _even_steps(time_grid, step_size)
+        if learned:  # all but the last time move with the first
+            first = time_grid[0]
+            times = torch.cat(
+                [first + (time_grid.new_tensor(times[:-1]) - times[0]), time_grid[-1:]]
+            )
     return {
-        "times": _even_steps(times, step_size) if stepped else times,
+        "times": times,
         "method": _METHODS[method],
         "atol": atol,
         "rtol": rtol,
@@ -139,12 +145,14 @@ class _States:
     """A callback that keeps the states at the wanted times: between two steps, on their chord."""
 
     def __init__(self, x: Tensor, times: Tensor) -> None:
-        self.time, *self.wanted = times.tolist()
+        grid: list[Any] = list(times.unbind()) if times.requires_grad else times.tolist()
+        self.time, self.wanted = grid[0], grid[1:]
         self.state, self.found = x, [x]
 
-    def __call__(self, step: int, t: float | Tensor, x: Tensor) -> None:
-        time = t.item() if isinstance(t, Tensor) else t
+    def __call__(self, step: int, t: Any, x: Tensor) -> None:
+        time = t.item() if isinstance(t, Tensor) and not t.requires_grad else t
         while self.wanted and (share := (self.wanted[0] - self.time) / (time - self.time)) <= 1:
-            self.found.append(x if share == 1 else fm.interpolate(self.state, x, share))
+            on_step = not isinstance(share, Tensor) and share == 1
+            self.found.append(x if on_step else fm.interpolate(self.state, x, share))
             del self.wanted[0]
         self.time, self.state = time, x

@@ -9,7 +9,8 @@ from fmkernels._kernels.elementwise import combine
 from fmkernels.checks import arithmetic_dtype, check_data, check_data_like
 from fmkernels.integrations.flow_matching.schedulers import Scheduler, path_of
 from fmkernels.paths import Path, as_time
-from fmkernels.sampling.field import POLE, Prediction
+from fmkernels.sampling.field import Prediction
+from fmkernels.sampling.poles import POLE
 
 # At an end where a path stands still or has no bound on its speed, the limit is taken this far in.
 _MARGIN = 1e-5
