@@ -80,7 +80,9 @@ def dopri5(case: Case) -> Workload:
     first_step = 10.0 ** (1 - steps)
     workload, x0, velocity = _constant_field(case, "dopri5", 1, first_step=first_step, atol=1.0)
     if installed("torchdiffeq"):
-        workload.contestants["torchdiffeq"] = _odeint(x0, velocity, "dopri5", first_step=first_step)
+        # Held to eight: in half precision it takes its own rounding for error, and never arrives.
+        size = dict.fromkeys(("first_step", "min_step", "max_step"), 1 / steps)
+        workload.contestants["torchdiffeq"] = _odeint(x0, velocity, "dopri5", **size)
     return workload
 
 
