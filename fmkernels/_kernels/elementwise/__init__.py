@@ -58,7 +58,8 @@ def combination(
     forms: list[Form] = []
     results = []
     for form, dtype in outputs:
-        if not forms or form is not forms[-1]:
+        # Dynamo in torch 2.11 cannot compare lists by identity.
+        if not forms or torch.compiler.is_dynamo_compiling() or form is not forms[-1]:
             forms.append(form)
         results.append(Output(len(forms) - 1, dtype))
     return Pass("combine", lead, forms, results, 0, 1.0, stored)
