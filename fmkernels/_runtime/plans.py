@@ -5,7 +5,6 @@ loop repeats them with the same outcome. So the first call records them, and lat
 """
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -25,7 +24,6 @@ MOST_KEYS = 2048
 MOST_PLANS_PER_KEY = 12
 
 cache: dict[int, tuple[Any, ...]] = {}  # by the hash of a key
-recordings: Counter[str] = Counter()  # by function
 _lock = threading.RLock()
 
 
@@ -48,7 +46,6 @@ def _record(
     arguments: tuple[Any, ...],
     tensors: Sequence[Tensor],
 ) -> Any:
-    recordings[function.__name__] += 1
     recorder = Recorder(tensors)
     try:
         # While another thread compiles, functions take their branches for a compiler.
