@@ -180,7 +180,7 @@ def _step(
     dtypes = [dtype] if dtype is exact_dtype else [dtype, exact_dtype]
     if exact is None or (exact.shape, exact.device) != (sample.shape, sample.device):
         form = cf.plus(rest, gain, [(1.0, sample)])
-        return combine(sample, *[(form, dtype) for dtype in dtypes])
+        return combine(sample, (form, *dtypes))
     # The lead's dtype is the one that the state was rounded to.
     lead = sample if sample.dtype is dtype else model_output
     forms: list[Form] = [[(1.0, sample)], [(1.0, exact)], [(gain, None)], rest]

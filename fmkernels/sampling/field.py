@@ -15,7 +15,7 @@ from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient, Form
 from fmkernels._forms.lowering import Pass, Stored
 from fmkernels._forms.program import Output
-from fmkernels._kernels.elementwise import combination, evaluate
+from fmkernels._kernels.elementwise import Written, combination, evaluate
 from fmkernels._runtime.plans import planned
 from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import arithmetic_dtype, check_choice, check_data_like
@@ -134,7 +134,9 @@ class Field:
         Unless `exact` is set, a half-precision state is only written in half precision.
         """
         exact = exact and self.dtype is not self.exact_dtype
-        outputs = [(form, self.dtype), (form, self.exact_dtype)] if exact else [(form, self.dtype)]
+        outputs: list[Written] = [
+            (form, self.dtype, self.exact_dtype) if exact else (form, self.dtype)
+        ]
         if saved is not None:
             outputs.append((saved, self.exact_dtype))
         dtype = time_dtype(lead)

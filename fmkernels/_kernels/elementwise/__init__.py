@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from fmkernels._runtime.dispatch import run, run_in_place
 from fmkernels._runtime.kernel import Call, Kernel, Origin, Tangents
 from fmkernels._runtime.library import declare
 from fmkernels._runtime.recorder import Unplannable
+
+# A form, and each dtype in which it is written.
+Written: TypeAlias = tuple[Form, *tuple[torch.dtype, ...]]
 
 # Every thread of a GPU runs a pass's instructions, and many GPUs are slow in float64.
 _MOST_WIDE_INSTRUCTIONS = 8
@@ -46,23 +49,14 @@ def evaluate(work: Pass, backend: str | None = None) -> Sequence[Tensor]:
     return run(Call(ELEMENTWISE, program, numbers, operands, backend))
 
 
-def combine(lead: Tensor, *outputs: tuple[Form, torch.dtype]) -> Sequence[Tensor]:
-    """Each form in its dtype, with `lead`'s shape and memory format, from one pass."""
+def combine(lead: Tensor, *outputs: Written) -> Sequence[Tensor]:
+    """Each form in its dtypes, with `lead`'s shape and memory format, from one pass."""
     return evaluate(combination(lead, outputs))
 
 
-def combination(
-    lead: Tensor, outputs: Sequence[tuple[Form, torch.dtype]], stored: Sequence[Stored] = ()
-) -> Pass:
-    """A form that follows itself, in another dtype, is computed once."""
-    forms: list[Form] = []
-    results = []
-    for form, dtype in outputs:
-        # Dynamo in torch 2.11 cannot compare lists by identity.
-        if not forms or torch.compiler.is_dynamo_compiling() or form is not forms[-1]:
-            forms.append(form)
-        results.append(Output(len(forms) - 1, dtype))
-    return Pass("combine", lead, forms, results, 0, 1.0, stored)
+def combination(lead: Tensor, outputs: Sequence[Written], stored: Sequence[Stored] = ()) -> Pass:
+    results = [Output(k, dtype) for k, output in enumerate(outputs) for dtype in output[1:]]
+    return Pass("combine", lead, [output[0] for output in outputs], results, 0, 1.0, stored)
 
 
 def combine_into(out: Tensor, form: Form) -> None:
@@ -77,12 +71,12 @@ def store(lead: Tensor, *coefficients: Stored) -> Sequence[Tensor]:
 
 def is_worth_storing(form: Form, lead: Tensor) -> bool:
     """Whether a later pass would rather read `form` in float32 than compute it again."""
-    return (
-        runs_on_host(lead)
-        and (torch.compiler.is_compiling() or lead.numel() >= _FEWEST_ELEMENTS_TO_STORE)
-        and lead.dtype is not torch.float64
-        and any([isinstance(source, Draw) for _, source in form])  # noqa: C419
-    )
+    if not runs_on_host(lead) or lead.dtype is torch.float64:
+        return False
+    draws = any([isinstance(source, Draw) for _, source in form])  # noqa: C419
+    if torch.compiler.is_compiling():  # there, the later pass would read copies of the sources
+        return draws or len(form) > 1
+    return draws and lead.numel() >= _FEWEST_ELEMENTS_TO_STORE
 
 
 def _by_torch(item: Stored, lead: Tensor) -> Tensor:
