@@ -55,7 +55,7 @@ class Pass:
         wide: bool,
         sizes: Sequence[int],
         kept: int,
-        arrays: Sequence[tuple[int, Sequence[int]]],
+        arrays: Sequence[tuple[int, Sequence[int], int]],
         terms: Sequence[Sequence[int]],
         results: Sequence[int],
     ) -> None: ...

@@ -160,6 +160,34 @@ struct ScaledError : WithoutNotes {
   }
 };
 
+struct Transition : WithoutNotes {
+  enum Form { kMean, kPoint, kCurvature, kPeak };
+  enum Result { kMeanItself, kDrawn, kLogDensityOfDrawn, kLogDensityOfGiven };
+
+  template <class Cursor, class T>
+  static FM_INLINE void apply(const Cursor& at, const Notes<T>&) {
+    using V = Vec<T>;
+    const Dtype dtype = at.pass.arrays[0].dtype;
+    const auto rounded = [dtype](V x) FM_LAMBDA { return round_to(dtype, x); };
+    const auto log_density = [](V end, V mean, V curvature, V peak) FM_LAMBDA {
+      return curvature * (end - mean) * (end - mean) + peak;
+    };
+    const Block<T> mean = at.form(kMean), point = at.form(kPoint);
+    for (int k = 0; k < at.outputs; ++k) {
+      const int result = at.results[k];
+      Block<T> value = result == kMeanItself ? mean : point;
+      if (result == kDrawn || result == kLogDensityOfDrawn) {
+        value = map<T>([](V a, V b) FM_LAMBDA { return a + b; }, mean, point);
+      }
+      if (result == kLogDensityOfDrawn && dtype != kDtypeOf<T>) value = map<T>(rounded, value);
+      if (result >= kLogDensityOfDrawn) {
+        value = map<T>(log_density, value, mean, at.form(kCurvature), at.form(kPeak));
+      }
+      at.emit(k, value);
+    }
+  }
+};
+
 struct Carry : WithoutNotes {
   enum Form { kRounded, kExact, kGain, kRest };
 
@@ -191,6 +219,8 @@ FM_INLINE void with_formula(Formula formula, Action action) {
       return action(Moments{});
     case Formula::kScaledError:
       return action(ScaledError{});
+    case Formula::kTransition:
+      return action(Transition{});
     case Formula::kCarry:
       return action(Carry{});
   }

@@ -17,6 +17,9 @@ namespace {
 constexpr int kBufferSize = kMaxTile + 144;
 constexpr int kSpareBuffers = 4;
 
+template <class T>
+alignas(64) T zeros[kMaxTile];
+
 template <class T, class Formula>
 __attribute__((noinline)) void apply_formula(const Pass& pass, const Tile<T>& tile, int count,
                                              bool may_repeat) {
@@ -87,6 +90,7 @@ class Worker {
     for (int k = 0; k < arrays_; ++k) offsets_[k] = start * pass_.arrays[k].strides[split];
     for (int axis = split - 1; axis >= 0; row /= pass_.sizes[axis--]) {
       const int64_t position = row % pass_.sizes[axis];
+      sample_ = position;
       for (int k = 0; k < arrays_; ++k) offsets_[k] += position * pass_.arrays[k].strides[axis];
     }
   }
@@ -112,7 +116,7 @@ class Worker {
       } else {
         stream = staged(buffer(k));
         if (!output) gather(array, address(k), count_, buffer(k));
-        if (array.access == Access::kSummed && !pass_.tile_holds_groups) {
+        if (array.access == Access::kSummed && !pass_.tile_holds_groups && !pass_.has_wide_sums()) {
           stream.writing = Writing::kFolded;
         }
       }
@@ -121,8 +125,8 @@ class Worker {
       const Array& array = pass_.arrays[k];
       if (array.access == Access::kUnused || array.dtype != Dtype::kNoise) continue;
       const uint64_t first = uint64_t(arguments_.first_index[k]) + offsets_[k];
-      streams_[k] = staged(draw_tile(array, load<uint64_t>(arguments_.data[k]), first, count_,
-                                     buffer(k), spare_, prefetcher));
+      const auto seed = load<uint64_t>(arguments_.data[k] + 8 * sample_ * array.seed_stride);
+      streams_[k] = staged(draw_tile(array, seed, first, count_, buffer(k), spare_, prefetcher));
     }
   }
 
@@ -145,7 +149,11 @@ class Worker {
       }
       if (term.factor.data || term.source.data) {
         *next++ = term;
-        if (term.factor.data) std::rotate(form.plain++, next - 1, next);
+        // Terms keep their order whichever factors vary in a tile, so that a sample rounds alike in
+        // any batch. Those ahead of a varying one read a factor of zero.
+        for (; term.factor.data && form.plain != next; ++form.plain) {
+          if (!form.plain->factor.data) form.plain->factor = staged(zeros<T>);
+        }
         form.end = next;
       } else {
         form.constant += term.offset * term.gain;
@@ -162,11 +170,14 @@ class Worker {
         const int size = pass_.group_size;
         int64_t group = first_element_ / size;
         for (int i = 0; i < count_; i += size) {
-          write_sum(pass_, arguments_, k, group++, sum(buffer(k) + i, size));
+          write_sum(
+              pass_, arguments_, k, group++,
+              pass_.has_wide_sums() ? wide_sum(buffer(k) + i, size) : sum(buffer(k) + i, size));
         }
       } else {
         const int folded = (count_ + kBlockSize<T> - 1) / kBlockSize<T> * kLanes<T>;
-        tile_sums_[(k - pass_.operand_count) * pass_.tiles + tile] = sum(buffer(k), folded);
+        tile_sums_[(k - pass_.operand_count) * pass_.tiles + tile] =
+            pass_.has_wide_sums() ? wide_sum(buffer(k), count_) : sum(buffer(k), folded);
       }
     }
   }
@@ -180,6 +191,7 @@ class Worker {
 
   int count_;
   int64_t first_element_;
+  int64_t sample_ = 0;  // the position along the first axis, if that lies outside the tile
   int64_t offsets_[kMaxArrays];
   Stream streams_[kMaxArrays];
   T uniforms_[kMaxArrays];

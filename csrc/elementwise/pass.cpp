@@ -58,8 +58,11 @@ Pass::Pass(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
   const int rank = sizes.size();
   elements = product(sizes, 0, rank);
   group_size = product(sizes, kept, rank);
-  choose_tile();
-  tile_holds_groups = split < kept;
+  // A tile has one seed.
+  choose_tile(std::any_of(array_specs.begin(), array_specs.end(),
+                          [](const ArraySpec& array) { return std::get<2>(array) != 0; }));
+  // A small sample is added up in the same order alone as in a batch.
+  tile_holds_groups = split < kept || (tiles == 1 && elements < kMinTile);
 
   std::vector<bool> used(array_specs.size());
   for (const auto& [form, factor, source] : term_specs) {
@@ -68,9 +71,9 @@ Pass::Pass(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
     if (source >= 0) used.at(source) = true;
   }
   int64_t bytes = 0;
-  for (const auto& [dtype, strides] : array_specs) {
+  for (const auto& [dtype, strides, seed_stride] : array_specs) {
     const int index = arrays.size();
-    Array& array = arrays.emplace_back(Array{static_cast<Dtype>(dtype), strides});
+    Array& array = arrays.emplace_back(Array{static_cast<Dtype>(dtype), strides, seed_stride});
     if (strides.empty()) {
       array.access = Access::kSummed;
       array.strides.resize(rank);
@@ -85,9 +88,9 @@ Pass::Pass(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
   outgrows_cache = bytes > kCachedBytes;
 }
 
-void Pass::choose_tile() {
+void Pass::choose_tile(int outer_axes) {
   split = sizes.size() - 1;
-  while (split > 0 && inner * sizes[split] < kMinTile) inner *= sizes[split--];
+  while (split > outer_axes && inner * sizes[split] < kMinTile) inner *= sizes[split--];
   const int most = kMaxTile / inner;
   const int whole_blocks = kWidestBlock / std::gcd(inner, kWidestBlock);
   chunk = std::min<int64_t>(sizes[split], most < whole_blocks ? most : most - most % whole_blocks);

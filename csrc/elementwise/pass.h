@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
 #include "runtime/arithmetic.h"
@@ -12,7 +13,16 @@ namespace fm {
 
 // Both orders match fmkernels/_forms/program.py.
 enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat64, kBool, kInt64, kNoise };
-enum class Formula { kCombine, kSquared, kAbsolute, kHuber, kMoments, kScaledError, kCarry };
+enum class Formula {
+  kCombine,
+  kSquared,
+  kAbsolute,
+  kHuber,
+  kMoments,
+  kScaledError,
+  kTransition,
+  kCarry
+};
 
 constexpr int kMaxArrays = 40;
 constexpr int kMaxForms = 6;
@@ -54,6 +64,7 @@ struct CounterMap {
 struct Array {
   Dtype dtype;
   std::vector<int64_t> strides;
+  int64_t seed_stride;  // along the first axis, for noise with a seed for each sample
   Access access = Access::kUnused;
   int64_t span = 1;  // elements from its first to its last
   int run = 1;
@@ -67,7 +78,7 @@ struct Term {
 };
 
 struct Pass {
-  using ArraySpec = std::pair<int, std::vector<int64_t>>;
+  using ArraySpec = std::tuple<int, std::vector<int64_t>, int64_t>;
 
   // `arrays` lists the operands, then an output for each of `results`. An output without strides
   // is summed over all but the first `kept` of `sizes`.
@@ -76,6 +87,8 @@ struct Pass {
        std::vector<int> results);
 
   int64_t work() const { return elements * (draws_noise ? 4 : 1); }
+  // Added in double, a float sum has the same bits in any layout and any batch.
+  bool has_wide_sums() const { return formula == Formula::kTransition; }
 
   Formula formula;
   bool wide;  // arithmetic in double
@@ -99,7 +112,7 @@ struct Pass {
   bool tile_holds_groups;
 
  private:
-  void choose_tile();
+  void choose_tile(int outer_axes);
   void choose_access(Array& array) const;
   std::vector<int64_t> tile_offsets(const Array& array, int last_axis) const;
 };

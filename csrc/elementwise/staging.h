@@ -105,6 +105,24 @@ FM_INLINE double sum(const T* values, int count) {
   return total;
 }
 
+template <class T>
+FM_INLINE double wide_sum(const T* values, int count) {
+  constexpr int kStep = kLanes<double>, kAccumulators = 4;
+  Vec<double> partial[kAccumulators] = {};
+  double total = 0;
+  int i = 0;
+  for (; i + kAccumulators * kStep <= count; i += kAccumulators * kStep) {
+    for (int k = 0; k < kAccumulators; ++k)
+      partial[k] += read_vector<double>(values + i + k * kStep);
+  }
+  if (i > 0) {
+    const Vec<double> lanes = (partial[0] + partial[1]) + (partial[2] + partial[3]);
+    for (int k = 0; k < kStep; ++k) total += lanes[k];
+  }
+  for (; i < count; ++i) total += values[i];
+  return total;
+}
+
 // Drawing leaves the memory system idle, so it fetches the tile's dense arrays meanwhile.
 class Prefetcher {
  public:

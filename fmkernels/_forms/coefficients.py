@@ -111,6 +111,7 @@ sin_pi = _operation("sin_pi")
 single = _operation("single")
 sqrt = _operation("sqrt")
 less = _operation("less")
+less_equal = _operation("less_equal")
 _power, _select = _operation("power"), _operation("select")
 
 

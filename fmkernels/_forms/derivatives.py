@@ -11,17 +11,22 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fmkernels._forms.coefficients import Affine, Coefficient, Form
+from fmkernels._forms.coefficients import Affine, Coefficient, Form, plus
 from fmkernels._forms.lowering import Lifted, Pass
 from fmkernels._forms.program import (
     ABSENT,
     CONSTANT,
+    CURVATURE,
     DERIVATIVE,
     GRADIENT,
+    LOG_DENSITY_OF_GIVEN,
     LOSSES,
     MASK,
     MAX_FORMS,
+    MEAN,
+    MEAN_ITSELF,
     MOMENT_FACTORS,
+    POINT,
     RESIDUAL,
     SCALE,
     VALUE,
@@ -75,6 +80,8 @@ class Backward:
             return self._of_loss(upstream[0])
         if self._are_fused_moments():
             return self._of_moments(upstream)
+        if self._is_scored_transition():
+            return self._of_transition(*upstream)
         return None
 
     def _scaled(self, output: Output, grad: Tensor) -> tuple[Coefficient, Tensor]:
@@ -148,10 +155,13 @@ class Backward:
             and {term.form for term in terms} == {0, 1}
             and self.lifted.divisor == 1
             and all(output.summed or output.result == 6 for output in self.program.outputs)
-            and all(
-                self.origin.shapes[index] == self.shape and all(t.factor != index for t in terms)
-                for index in self.origin.wanted
-            )
+            and self._wants_whole_sources()
+        )
+
+    def _wants_whole_sources(self) -> bool:
+        factors = [term.factor for term in self.program.terms]
+        return all(
+            self.origin.shapes[k] == self.shape and k not in factors for k in self.origin.wanted
         )
 
     def _of_moments(self, upstream: Sequence[Tensor | None]) -> dict[int, Tensor]:
@@ -171,6 +181,39 @@ class Backward:
                 outputs = [Output(0, self.origin.dtypes[index])]
                 work = Pass("combine", lifted.values[0], [list(total.values())], outputs)
                 (gradients[index],) = self.evaluate(work)
+        return gradients
+
+    def _is_scored_transition(self) -> bool:
+        """Of a given step, with a gradient for nothing but the sources of its mean."""
+        terms = self.program.terms
+        return (
+            self.program.formula == "transition"
+            and [(output.result, output.summed) for output in self.program.outputs]
+            == [(MEAN_ITSELF, False), (LOG_DENSITY_OF_GIVEN, True)]
+            and [term.source for term in terms if term.form == CURVATURE] == [ABSENT]
+            and {MEAN, POINT} <= {term.form for term in terms}
+            and all(term.form == MEAN for term in terms if term.source in self.origin.wanted)
+            and self._wants_whole_sources()
+        )
+
+    def _of_transition(
+        self, of_mean: Tensor | None, of_density: Tensor | None
+    ) -> dict[int, Tensor]:
+        lifted = self.lifted
+        total: Form = [] if of_mean is None else [(1.0, of_mean)]
+        if of_density is not None:
+            scale, grad = self._scaled(self.program.outputs[1], of_density)
+            gain = Affine(grad) * (2.0 * scale * lifted.form(CURVATURE)[0][0])
+            total = plus(plus(total, gain, lifted.form(MEAN)), -gain, lifted.form(POINT))
+        gradients: dict[int, Tensor] = {}
+        for index in self.origin.wanted:
+            if parts := lifted.derivative(MEAN, index):
+                slope = sum(parts[1:], parts[0])
+                form = [(slope * coefficient, source) for coefficient, source in total]
+                outputs = [Output(0, self.origin.dtypes[index])]
+                (gradients[index],) = self.evaluate(
+                    Pass("combine", lifted.values[0], [form], outputs)
+                )
         return gradients
 
     def _reduce(

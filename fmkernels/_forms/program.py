@@ -5,7 +5,8 @@ A pass evaluates a few *forms* at each element. A form is a sum of terms
 *results*, and each output stores or sums one result.
 
 The first operand, the *lead*, gives the shape, the device and the memory format. The others align
-with its leading axes and broadcast. Noise is an operand too: its tensor is the seed.
+with its leading axes and broadcast. Noise is an operand too: its tensor is the seed, or
+a seed for each sample.
 
 Factors and sources are *values*, numbered in this order: the operands, the constants, and the
 results of the instructions, which compute coefficients such as sin(πt/2) inside the kernel.
@@ -21,7 +22,9 @@ import torch
 from torch import Tensor
 
 # The order matches csrc/elementwise/pass.h.
-FORMULAS = ("combine", "squared", "absolute", "huber", "moments", "scaled_error", "carry")
+FORMULAS = (
+    "combine", "squared", "absolute", "huber", "moments", "scaled_error", "transition", "carry",
+)  # fmt: skip
 MAX_FORMS = 6
 ABSENT = -1
 
@@ -30,11 +33,21 @@ LOSSES = ("squared", "absolute", "huber")
 RESIDUAL, WEIGHT, MASK, CONSTANT, SCALE, DERIVATIVE = range(6)
 VALUE, GRADIENT = range(2)
 
+# The forms and the results of "transition". POINT is the noise of a step that is drawn, or the
+# end of one that is given. A log density is CURVATURE (end − MEAN)² + PEAK.
+MEAN, POINT, CURVATURE, PEAK = range(4)
+MEAN_ITSELF, DRAWN, LOG_DENSITY_OF_DRAWN, LOG_DENSITY_OF_GIVEN = range(4)
+
 # Each result of "moments" is the product of two of 1 and its forms p and q.
 MOMENT_FACTORS = ((0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2), (0, 2))
 
 # "combine" has a result for each form. The reference defines those of the other formulas.
-RESULT_COUNTS = dict.fromkeys(LOSSES, 2) | {"moments": 7, "scaled_error": 2, "carry": 1}
+RESULT_COUNTS = dict.fromkeys(LOSSES, 2) | {
+    "moments": 7,
+    "scaled_error": 2,
+    "transition": 4,
+    "carry": 1,
+}
 
 
 class Term(NamedTuple):
@@ -87,6 +100,11 @@ class Program(NamedTuple):
     @property
     def number_count(self) -> int:
         return 2 * len(self.terms) + 1 + len(self.noises) + self.constants
+
+    @property
+    def has_wide_sums(self) -> bool:
+        """Added in float64, a float32 sum has the same bits in any layout and any batch."""
+        return self.formula == "transition"
 
     def term_values(self) -> set[int]:
         return {value for _, *values in self.terms for value in values} - {ABSENT}

@@ -15,7 +15,10 @@ from fmkernels._runtime.recorder import Unplannable
 
 
 class Draw:
-    """Normal noise that a kernel draws from an int64 `seed`, by each element's logical index."""
+    """Normal noise that a kernel draws from an int64 `seed`, by each element's logical index.
+
+    With a seed for each sample, the first stride is 0.
+    """
 
     def __init__(self, seed: Tensor, first_index: int, strides: Sequence[int] | None) -> None:
         self.seed = seed

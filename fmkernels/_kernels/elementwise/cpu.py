@@ -92,14 +92,21 @@ class _Binding:
         walked = [self.scratch.get(value, value) for value in program.term_values()]
         walked += [buffer for buffer, output in outputs if not output.summed]
         strides = {buffer: self.strides[buffer] for buffer in walked}
-        walk = layout.pass_layout(program, self.operands[0], self.outputs, strides)
+        walk = layout.pass_layout(program, self.operands, self.outputs, strides)
 
         def array(value: int) -> int:
             return ABSENT if value == ABSENT else inputs.index(self.scratch.get(value, value))
 
         unused = (0,) * len(walk.sizes)
-        arrays = [(self.codes[buffer], walk.strides.get(buffer, unused)) for buffer in inputs]
-        arrays += [(self.codes[buffer], walk.strides.get(buffer, ())) for buffer, _ in outputs]
+        arrays = [
+            (
+                self.codes[k],
+                walk.strides.get(k, unused),
+                walk.strides.get(layout.seed_of(k), unused)[0],
+            )
+            for k in inputs
+        ]
+        arrays += [(self.codes[k], walk.strides.get(k, ()), 0) for k, _ in outputs]
         return _C.Pass(
             FORMULAS.index(program.formula),
             self.wide,

@@ -23,10 +23,15 @@ def random_pass(rng: random.Random, most_elements: int) -> Lowered:
     def tensor(shape: Sequence[int], dtypes: Sequence[torch.dtype] = _FLOATS) -> Tensor:
         return random_layout(rng, (torch.rand(shape) + 0.5).to(rng.choice(dtypes)))
 
-    lead, formula = tensor(shape), rng.choice(FORMULAS[:-1])
+    # A transition rounds to its lead's dtype, which would magnify a difference in the last bit.
+    formula = rng.choice(FORMULAS[:-1])
+    lead = tensor(shape, _FLOATS[::3] if formula == "transition" else _FLOATS)
     small = [tensor(random_leading_shape(rng, shape), DTYPES) for _ in range(2)]
     strides = row_major_strides([size + rng.choice([0, 0, 3]) for size in shape])
-    noise = Draw(torch.randint(2**62, ()), rng.choice([0, 0, 4, 7, 2**40 + 1]), strides)
+    seed = torch.randint(2**62, ())
+    if shape and rng.random() < 0.3:
+        seed, strides = random_layout(rng, torch.randint(2**62, shape[:1])), (0, *strides[1:])
+    noise = Draw(seed, rng.choice([0, 0, 4, 7, 2**40 + 1]), strides)
     factors: list[Tensor | Derived] = [lead, *small]
     if derives := rng.random() < 0.4:
         factors += [_derived(rng, tensor(random_leading_shape(rng, shape))) for _ in range(2)]

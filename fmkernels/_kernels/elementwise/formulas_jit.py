@@ -12,6 +12,8 @@ def result(forms, FORMULA: tl.constexpr, RESULT: tl.constexpr, LEAD_DTYPE: tl.co
         return _moment(forms[0], forms[1], forms[2], RESULT)
     elif FORMULA == "scaled_error":
         return _scaled_error(forms, RESULT)
+    elif FORMULA == "transition":
+        return _transition(forms[0], forms[1], forms[2], forms[3], RESULT, LEAD_DTYPE)
     elif FORMULA == "carry":
         return _carry(forms[0], forms[1], forms[2], forms[3], LEAD_DTYPE)
     else:
@@ -43,6 +45,19 @@ def _scaled_error(forms, RESULT: tl.constexpr):
     else:
         ratio = error / (atol + rtol * tl.maximum(tl.abs(before), tl.abs(after)))
         return ratio * ratio
+
+
+@triton.jit
+def _transition(mean, end, curvature, peak, RESULT: tl.constexpr, LEAD_DTYPE: tl.constexpr):
+    if RESULT == 0:
+        return mean
+    elif RESULT == 1:
+        return mean + end
+    else:
+        if RESULT == 2:
+            end = rounded_to(mean + end, LEAD_DTYPE).to(mean.dtype)
+        deviation = end - mean
+        return curvature * deviation * deviation + peak
 
 
 @triton.jit

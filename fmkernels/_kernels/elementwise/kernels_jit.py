@@ -27,14 +27,16 @@ def fused_pass(
     ARGUMENTS: tl.constexpr,
     RESULTS: tl.constexpr,
     STORED_VALUES: tl.constexpr,
-    ACCESS: tl.constexpr,  # of each buffer, as the next two are
+    ACCESS: tl.constexpr,  # of each buffer, as the next three are
     STRIDES: tl.constexpr,
     FIRST_INDEX: tl.constexpr,  # its place among the numbers
+    SEED_STRIDES: tl.constexpr,
     TILE: tl.constexpr,
     NOISE_ORDER: tl.constexpr,
     FIRST_NOISE: tl.constexpr,
     DIVIDES: tl.constexpr,  # sums are final, and not partial
     DTYPE: tl.constexpr,
+    SUM: tl.constexpr,  # the dtype of sums
     COEFFICIENT: tl.constexpr,  # the dtype of numbers and instructions
     INDEX: tl.constexpr,
 ):
@@ -60,13 +62,14 @@ def fused_pass(
     for k in tl.static_range(OPERANDS):
         if ACCESS[k] == "unused":
             value = tl.zeros((1, 1), DTYPE)
-        elif ACCESS[k] == "noise":
+        elif ACCESS[k] == "noise" or ACCESS[k] == "noise by rows":
+            address = buffers[k] + _row_start(position, sizes, SEED_STRIDES[k])
+            seed = tl.load(address) if ACCESS[k] == "noise" else tl.load(address, row_inside, 0)
             first_index = tl.cast(numbers[FIRST_INDEX[k]], tl.int64)
             corner = first_row, first_column
             value = _noise(
-                tl.load(buffers[k]), first_index, corner, position, sizes,
-                STRIDES[k], NOISE_ORDER, TILE, DTYPE,
-            )  # fmt: skip
+                seed, first_index, corner, position, sizes, STRIDES[k], NOISE_ORDER, TILE, DTYPE
+            )
         else:
             address = buffers[k] + _offset(position, column, sizes, STRIDES[k])
             if ACCESS[k] == "scalar":
@@ -89,7 +92,7 @@ def fused_pass(
         else:
             value = values[STORED_VALUES[k - OPERANDS - len(RESULTS)]]
         if ACCESS[k] == "tile sum" or ACCESS[k] == "row sums":
-            value = tl.where(inside, value, 0)
+            value = tl.where(inside, value, 0).to(SUM)
             total = tl.sum(value) if ACCESS[k] == "tile sum" else tl.sum(value, 1)[:, None]
             if DIVIDES:
                 total = total.to(tl.float64) / _number(numbers, 2 * len(TERMS), COEFFICIENT)

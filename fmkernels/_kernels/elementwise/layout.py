@@ -1,7 +1,7 @@
 """Reduces the tensors of a pass to the fewest axes, in the order in which memory is best walked."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
@@ -42,17 +42,36 @@ def value_shapes(program: Program, operands: Sequence[Tensor]) -> list[Sequence[
     return shapes
 
 
+def seed_of(buffer: int) -> int:
+    """Where a layout keeps the strides of a noise's seeds, beside its logical ones."""
+    return ~buffer
+
+
 def pass_layout(
-    program: Program, lead: Tensor, outputs: Sequence[Tensor], strides: Mapping[int, Strides]
+    program: Program,
+    operands: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    strides: Mapping[int, Strides],
 ) -> Layout:
-    """Walks the lead's shape, or no more than its value outputs need if it has no others."""
+    """Walks the lead's shape, or no more than its value outputs need if it has no others.
+
+    Samples that have their own seeds are the outermost axis, and never the innermost.
+    """
     if not program.outputs:
         return small_layout([output.shape for output in program.value_outputs], strides)
+    lead = operands[0]
+    seeds = {
+        seed_of(k): broadcast_strides(operands[k].shape, operands[k].stride(), lead.ndim)
+        for k, _ in program.noises
+        if k in strides
+    }
     stored = [x for x, output in zip(outputs, program.outputs) if not output.summed]
     keep = program.keep if len(stored) < len(program.outputs) else 0
+    outer = max(keep, any(map(any, seeds.values())))
     template = stored[0] if stored else torch.empty_like(lead, device="meta")
-    in_memory_order = sorted(range(keep, lead.ndim), key=template.stride, reverse=True)
-    return _merged(lead.shape, range(keep), in_memory_order, strides)
+    in_memory_order = sorted(range(outer, lead.ndim), key=template.stride, reverse=True)
+    layout = _merged(lead.shape, range(outer), in_memory_order, {**strides, **seeds})
+    return layout if keep else replace(layout, kept=0)
 
 
 def small_layout(shapes: Sequence[Sequence[int]], strides: Mapping[int, Strides]) -> Layout:

@@ -12,9 +12,16 @@ from torch import Tensor
 from fmkernels._forms.program import (
     ABSENT,
     CONSTANT,
+    CURVATURE,
     DERIVATIVE,
+    DRAWN,
+    LOG_DENSITY_OF_DRAWN,
     MASK,
+    MEAN,
+    MEAN_ITSELF,
     MOMENT_FACTORS,
+    PEAK,
+    POINT,
     RESIDUAL,
     SCALE,
     VALUE,
@@ -72,7 +79,7 @@ class _Forms:
         self.values = [aligned(operand, lead.ndim).to(self.dtype) for operand in operands]
         first_indices = call.numbers[program.divisor_place + 1 :]
         for (index, strides), first in zip(program.noises, first_indices):
-            seed = operands[index]
+            seed = aligned(operands[index], lead.ndim)
             self.values[index] = reference_noise.draw(seed, first, lead.shape, strides, self.dtype)
         if program.instructions or program.value_outputs:
             self.coefficients = _coefficients(call)
@@ -152,6 +159,17 @@ def _scaled_error(forms: _Forms, result: int) -> Tensor:
     return (error / (atol + rtol * torch.maximum(before.abs(), after.abs()))).square()
 
 
+def _transition(forms: _Forms, result: int) -> Tensor:
+    """A normal step. One that is drawn is scored as it is stored, and as a constant."""
+    mean, end = forms.get(MEAN), forms.get(POINT)
+    if result in (MEAN_ITSELF, DRAWN):
+        return mean + end if result == DRAWN else mean
+    if result == LOG_DENSITY_OF_DRAWN:
+        end = (mean + end).detach().to(forms.lead_dtype).to(forms.dtype)
+    deviation = end - mean
+    return forms.get(CURVATURE) * deviation * deviation + forms.get(PEAK)
+
+
 def _carry(forms: _Forms, result: int) -> Tensor:
     """gain · x + rest, where x is the exact state wherever that rounds to the lead's value."""
     rounded, exact, gain, rest = (forms.get(form) for form in range(4))
@@ -168,5 +186,6 @@ _RESULTS: dict[str, Callable[[_Forms, int], Tensor]] = {
     "huber": _loss(_huber),
     "moments": _moments,
     "scaled_error": _scaled_error,
+    "transition": _transition,
     "carry": _carry,
 }

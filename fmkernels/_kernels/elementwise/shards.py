@@ -30,7 +30,7 @@ def run_on_shards(call: Call) -> list[Tensor]:
         return operand.to_local(grad_placements=with_partial_sums(placements))
 
     seeds = dict(program.noises)
-    shards = [x if index in seeds else local(x) for index, x in enumerate(call.operands)]
+    shards = [x if k in seeds and x.ndim == 0 else local(x) for k, x in enumerate(call.operands)]
     offset = shard_offset(shape, mesh, split)
     for place, strides in enumerate(seeds.values(), program.divisor_place + 1):
         numbers[place] += sum(at * stride for at, stride in zip(offset, strides))

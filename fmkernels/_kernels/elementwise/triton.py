@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fmkernels._forms.program import Program
 from fmkernels._kernels.elementwise.kernels_jit import finish_sums, fused_pass
-from fmkernels._kernels.elementwise.layout import buffer_strides, pass_layout
+from fmkernels._kernels.elementwise.layout import buffer_strides, pass_layout, seed_of
 from fmkernels._kernels.elementwise.tiling import EQUAL, MIXED, PHASES, ZERO, Tiling
 from fmkernels._runtime.kernel import Launch
 from fmkernels._runtime.triton_launch import Grid, triton_launch
@@ -28,7 +28,7 @@ def bind(program: Program, operands: Sequence[Tensor], outputs: Sequence[Tensor]
         phases = {index % 4 for index in numbers[first : first + count]}
         return MIXED if len(phases) > 1 else ZERO if phases == {0} else EQUAL
 
-    dtype = torch.float64 if binding.wide else torch.float32
+    dtype = torch.float64 if binding.wide_sums else torch.float32
     scratch = [operands[0].new_empty(binding.partials, dtype=dtype) for _ in binding.scratch]
     return triton_launch(
         operands, outputs, scratch, binding.used, binding.grids, phases_of if count else None
@@ -43,6 +43,7 @@ class _Binding:
     ) -> None:
         self.program, self.count = program, len(operands)
         self.wide = program.is_wide(operands)
+        self.wide_sums = self.wide or program.has_wide_sums
         self.wide_instructions = program.has_wide_instructions(operands)
         in_place = outputs[0] is operands[0]
         tensors = [*operands] if in_place else [*operands, *outputs]
@@ -55,9 +56,7 @@ class _Binding:
 
         self.has_halves = any(tensors[k].element_size() == 2 for k in self.used)
         strides = buffer_strides(program, tensors)
-        layout = pass_layout(
-            program, operands[0], outputs, {k: strides[k] for k in sorted(self.used)}
-        )
+        layout = pass_layout(program, operands, outputs, {k: strides[k] for k in sorted(self.used)})
         self.noises = [noise.operand for noise in program.noises if noise.operand in self.read]
         tile = _TILE // 4 if self.wide else _TILE  # float64 needs more registers
         tile = tile if program.outputs else _TILE_OF_COEFFICIENTS
@@ -87,7 +86,9 @@ class _Binding:
                 return "tile sum" if tiling.sums_tiles else "row sums"
             if not is_output and buffer not in self.read:
                 return "unused"
-            return "noise" if buffer in self.noises else tiling.access(buffer)
+            if buffer in self.noises:
+                return "noise by rows" if tiling.access(seed_of(buffer)) == "rows" else "noise"
+            return tiling.access(buffer)
 
         accesses = [access(k, False) for k in range(self.count)]
         accesses += [access(k, True) for k in self.outputs]
@@ -113,6 +114,7 @@ class _Binding:
                 tuple(accesses),
                 tuple(tiling.strides.get(k, ()) for k in buffers),
                 tuple(firsts.get(k, 0) for k in buffers),
+                tuple(tiling.strides.get(seed_of(k), ()) for k in buffers),
                 (
                     tiling.tile_rows,
                     tiling.tile_columns,
@@ -126,6 +128,7 @@ class _Binding:
                 self.noises[0] if self.noises else 0,
                 bool(self.summed) and not self.scratch,
                 tl.float64 if self.wide else tl.float32,
+                tl.float64 if self.wide_sums else tl.float32,
                 tl.float64 if self.wide_instructions else tl.float32,
                 tl.int32 if fits_int32 else tl.int64,
             ),

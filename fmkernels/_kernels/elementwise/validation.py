@@ -50,17 +50,21 @@ def _check_operands(program: Program, operands: Sequence[Tensor]) -> None:
         seeds == sorted(set(seeds)) and all(0 < index < len(operands) for index in seeds),
         "noises must name operands after the first, in rising order",
     )
-    for _, strides in program.noises:
+    for index, strides in program.noises:
         require(
             len(strides) == lead.ndim and min(strides, default=0) >= 0,
             "noise needs a stride for each axis, and none may be negative",
+        )
+        require(
+            operands[index].ndim == 0 or strides[:1] == (0,),
+            "noise with a seed for each sample needs a first stride of 0",
         )
     for index, operand in enumerate(operands):
         require(operand.device == lead.device, f"operand {index} is not on {lead.device}")
         if index in seeds:
             require(
-                operand.dtype == torch.int64 and operand.ndim == 0,
-                f"operand {index} is a seed, so it must be an int64 scalar",
+                operand.dtype == torch.int64 and operand.ndim <= 1,
+                f"operand {index} is a seed, so it must be an int64 scalar, or one for each sample",
             )
         require(operand.dtype in DTYPES, f"operand {index} has unsupported dtype {operand.dtype}")
         require(
