@@ -20,13 +20,15 @@ from fmkernels.paths import (
     VariancePreserving,
 )
 from fmkernels.predictions import convert
-from fmkernels.sampling.diffusion import SiTDiffusion
+from fmkernels.sampling.diffusion import CPS, FlowGRPO, SiTDiffusion
+from fmkernels.sampling.fitted import FittedSolver
+from fmkernels.sampling.fitting import fit_solver
 from fmkernels.sampling.grids import CosineGrid, Grid, KarrasGrid, SwayGrid, UniformGrid
 from fmkernels.sampling.guidance import APG, CFG, CFGZeroStar, Guidance, Guided
 from fmkernels.sampling.langevin import langevin, langevin_step
 from fmkernels.sampling.likelihood import log_likelihood
 from fmkernels.sampling.sampler import sample
-from fmkernels.sampling.steps import euler_step, guide, sde_step
+from fmkernels.sampling.steps import Transition, euler_step, guide, sde_step, sde_transition
 from fmkernels.times import (
     Beta,
     LogitNormal,
@@ -46,6 +48,7 @@ __version__ = "0.1.0"
 __all__ = [
     "APG",
     "CFG",
+    "CPS",
     "Beta",
     "BrownianBridge",
     "CFGZeroStar",
@@ -57,6 +60,8 @@ __all__ = [
     "CustomPath",
     "EntropicOT",
     "ExactOT",
+    "FittedSolver",
+    "FlowGRPO",
     "Grid",
     "Guidance",
     "Guided",
@@ -77,6 +82,7 @@ __all__ = [
     "Stratified",
     "SwayGrid",
     "TimeSampler",
+    "Transition",
     "Uniform",
     "UniformGrid",
     "VariancePreserving",
@@ -84,6 +90,7 @@ __all__ = [
     "cfm_loss",
     "convert",
     "euler_step",
+    "fit_solver",
     "guide",
     "interpolate",
     "interpolate_with_target",
@@ -98,6 +105,7 @@ __all__ = [
     "sample",
     "sample_path",
     "sde_step",
+    "sde_transition",
     "sinkhorn_plan",
     "use_backend",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ from fmkernels.checks import (
     check_generator,
     check_matches,
 )
+
+Seed: TypeAlias = int | Sequence[int] | Tensor
 
 
 @record_type
@@ -57,15 +60,23 @@ class Noise(Draw):
         lead = torch.empty((), dtype=dtype or self.dtype, device=self.device).expand(self.shape)
         return _materialize(self, lead)
 
-    def following(self) -> Noise:
-        """The noise that comes after this one in its seed's stream."""
-        shape, strides = self.shape, self.strides
-        extent = shape[0] * strides[0] if strides else math.prod(shape)
-        return Noise(self.seed, shape, self.dtype, self.first_index + extent, strides)
+    @property
+    def extent(self) -> int:
+        """How many indices of a seed's stream it takes up."""
+        if self.seed.ndim:
+            return math.prod(self.shape[1:])
+        return self.shape[0] * self.strides[0] if self.strides else math.prod(self.shape)
+
+    def following(self, distance: int | None = None) -> Noise:
+        """The noise that comes so much later in its seed's stream; by default, right after it."""
+        first_index = self.first_index + (self.extent if distance is None else distance)
+        return Noise(self.seed, self.shape, self.dtype, first_index, self.strides)
 
     def rearranged(self, view: Callable[[Tensor], Tensor]) -> Noise | Tensor:
         """`view` of this noise. It is materialized only if `view` would copy a tensor like it."""
-        if is_plain([self.seed]):  # compilers and transforms hide the storage
+        if self.seed.ndim == 0 and is_plain(
+            [self.seed]
+        ):  # compilers and transforms hide the storage
             strides = self.strides or row_major_strides(self.shape)
             layout = torch.empty_strided(self.shape, strides, device="meta")
             result = view(layout)
@@ -82,7 +93,7 @@ class Noise(Draw):
 def noise_like(
     x: Tensor,
     *,
-    seed: int | Tensor | None = None,
+    seed: Seed | None = None,
     generator: torch.Generator | None = None,
     full_shape: Sequence[int] | None = None,
     offset: Sequence[int] | None = None,
@@ -90,14 +101,17 @@ def noise_like(
     """Noise of `x`'s shape, accepted wherever `x0` is.
 
     Args:
-        seed: A 64-bit integer, or an int64 tensor of one element, which compiles. Without one, a
-            seed is drawn on `x`'s device from `generator`, or from torch's default generator.
+        seed: A 64-bit integer, or an int64 tensor of one element, which compiles. With a list
+            or a tensor of one for each sample, each gets the noise that it would get alone. By
+            default one is drawn on `x`'s device, from `generator` or torch's default generator.
         full_shape, offset: Make this the shard that begins at `offset` in noise of `full_shape`.
     """
     check_data("x", x)
     seed = _make_seed(x, seed, generator)
     if full_shape is None and offset is None:
-        return Noise(seed, x.shape, x.dtype)
+        return noise_of_seed(seed, x)
+    if seed.ndim:
+        raise ValueError("full_shape and offset need one seed, and not one for each sample")
     if full_shape is None or offset is None:
         raise ValueError("full_shape and offset must be given together")
     for name, sizes in (("full_shape", full_shape), ("offset", offset)):
@@ -116,6 +130,11 @@ def noise_like(
     return Noise(seed, x.shape, x.dtype, first_index, strides)
 
 
+def noise_of_seed(seed: Tensor, like: Tensor, first_index: int = 0) -> Noise:
+    strides = torch.Size((0, *row_major_strides(like.shape[1:]))) if seed.ndim else None
+    return Noise(seed, like.shape, like.dtype, first_index, strides)
+
+
 def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
     """An int64 scalar on `like`'s device. It is drawn outside the ops, so that they stay pure."""
     if generator is None:
@@ -129,29 +148,36 @@ def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
 
 def _on_device(seed: Tensor, like: Tensor) -> Tensor:
     """A copy. From the host it goes by value, which neither waits nor breaks graph capture."""
-    if not like.is_cpu and is_readable(seed, like):
+    if not like.is_cpu and seed.ndim == 0 and is_readable(seed, like):
         return torch.full((), seed.item(), dtype=torch.int64, device=like.device)
     return seed.to(like.device, copy=True)
 
 
-def _make_seed(
-    like: Tensor, seed: int | Tensor | None, generator: torch.Generator | None
-) -> Tensor:
+def _make_seed(like: Tensor, seed: Seed | None, generator: torch.Generator | None) -> Tensor:
     if seed is None:
         return draw_seed(like, generator)
     if generator is not None:
         raise ValueError("give seed or generator, not both")
-    if isinstance(seed, Tensor):
-        if seed.dtype != torch.int64 or seed.numel() != 1:
-            raise TypeError(f"seed must be one int64, got {seed.dtype} of shape {list(seed.shape)}")
-        # A copy, so that a caller who steps their seed in place does not change this noise.
-        return _on_device(seed.reshape(()), like)
+    if not isinstance(seed, (Tensor, list, tuple)):
+        return torch.full((), _signed(seed), dtype=torch.int64, device=like.device)
+    if not isinstance(seed, Tensor):
+        seed = torch.tensor([_signed(each) for each in seed], dtype=torch.int64)
+    if seed.dtype != torch.int64:
+        raise TypeError(f"seed must be one int64, or one for each sample, got {seed.dtype}")
+    if seed.numel() != 1 and (like.ndim == 0 or seed.shape != like.shape[:1]):
+        raise TypeError(
+            f"seed must be one int64, or one for each sample of {list(like.shape)}, "
+            f"but has shape {list(seed.shape)}"
+        )
+    # A copy, so that a caller who steps their seed in place does not change this noise.
+    return _on_device(seed.reshape(()) if seed.numel() == 1 else seed, like)
+
+
+def _signed(seed: Any) -> int:
     check_count("seed", seed, -(2**63))
     if seed >= 2**64:
         raise ValueError(f"seed must fit in 64 bits, got {seed}")
-    return torch.full(
-        (), seed if seed < 2**63 else int(seed) - 2**64, dtype=torch.int64, device=like.device
-    )
+    return seed if seed < 2**63 else int(seed) - 2**64
 
 
 def check_source(name: str, source: Tensor | Noise, like_name: str, like: Tensor) -> None:

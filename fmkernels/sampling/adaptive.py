@@ -10,7 +10,8 @@ from torch import Tensor
 from fmkernels._runtime.context import needs_gradient
 from fmkernels.checks import check_count, check_number
 from fmkernels.sampling import dormand_prince as pair
-from fmkernels.sampling.field import State
+from fmkernels.sampling.field import Field, State
+from fmkernels.sampling.parts import each_part, parts_of, partwise
 from fmkernels.sampling.poles import safe_times
 from fmkernels.sampling.stages import Caller, Stages, Step
 from fmkernels.sampling.steps import euler_step
@@ -48,7 +49,7 @@ class Dopri5:
         if control.first_step is not None:
             check_number("first_step", control.first_step, above=0)
         check_count("max_steps", control.max_steps)
-        self.field, self.control, self.end = caller.field, control, _number(control.end)
+        self.field, self.control, self.end = caller.fields, control, _number(control.end)
         # The floor lets an error of zero pass where the state is zero too.
         self.rtol, self.atol = float(control.rtol), max(float(control.atol), 1e-30)
         self.keep, bounds = len(caller.time_shape), safe_times(caller.field, like)
@@ -72,14 +73,12 @@ class Dopri5:
             state = pair.interpolated(self.field, self.last, self.state[0], self.slope, goal)
         state = self._with_time_gradient(state, step.end, 1)
         watched = self.control.watched and following is not None
-        self.returned = state[1], state[1].detach().clone() if watched else state[1]
+        self.returned = state[1], each_part(_snapshot, state[1]) if watched else state[1]
         return state
 
     def _is_unchanged(self, x: Tensor) -> bool:
         assert self.returned is not None
-        returned, values = self.returned
-        same_graph = x is returned or not needs_gradient([x, returned])
-        return x is values or (same_graph and torch.equal(x, values))
+        return all(map(_is_as_returned, parts_of(x), *map(parts_of, self.returned)))
 
     def _advance(self) -> None:
         """Takes one step, after as many rejected attempts as that needs."""
@@ -110,12 +109,13 @@ class Dopri5:
             return self.control.norm(
                 measure.detach(), self.state[0].detach(), after.detach()
             ).item()
-        return math.sqrt(measure.max().item()) if measure.numel() else 0.0
+        return _worst(measure)
 
     def _check_progress(self, reach: float, error: float) -> None:
         self.count += 1
         stuck = reach == self.t or abs(reach - self.t) < 1e-300
-        if not math.isfinite(error) and (stuck or not self.slope.isfinite().all()):
+        slopes = parts_of(self.slope)
+        if not math.isfinite(error) and (stuck or not all(x.isfinite().all() for x in slopes)):
             raise RuntimeError(
                 f"dopri5 met NaN at t={self.t:.6g}: the model's output or the state is not finite"
             )
@@ -134,21 +134,20 @@ class Dopri5:
 
     def _first_size(self) -> float:
         """Hairer, Nørsett and Wanner's: from the slope, and from its change over a short step."""
-        x, slope, span = self.state[0].detach(), self.slope.detach(), self.end - self.t
+        x, slope = (each_part(Tensor.detach, y) for y in (self.state[0], self.slope))
+        span = self.end - self.t
 
         def size_of(form: Sequence[Any]) -> float:
-            squares = pair.scaled_squares(form, x, self.atol, self.rtol, self.keep)
-            return math.sqrt(squares.max().item()) if squares.numel() else 0.0
+            return _worst(pair.scaled_squares(form, x, self.atol, self.rtol, self.keep))
 
         extent, speed = size_of([(1.0, x)]), size_of([(1.0, slope)])
         if not speed < math.inf:
             return 1e-6
         probe = min(0.01 * extent / speed if min(extent, speed) > 1e-5 else 1e-6, abs(span))
-        moved = euler_step(x, slope, math.copysign(probe, span))
-        later = self._slope(
-            (moved, moved.to(self.field.dtype)), self.t + math.copysign(probe, span)
-        )
-        rate = max(speed, size_of([(1 / probe, later.detach()), (-1 / probe, slope)]))
+        shift = math.copysign(probe, span)
+        later = self._slope(_moved(self.field, x, slope, shift), self.t + shift)
+        later = each_part(Tensor.detach, later)
+        rate = max(speed, size_of([(1 / probe, later), (-1 / probe, slope)]))
         if not 1e-15 < rate < math.inf:
             return max(1e-6, 1e-3 * probe)
         return min(100 * probe, (0.01 / rate) ** 0.2)
@@ -157,8 +156,28 @@ class Dopri5:
         """The same values, which move along the slope as `t` does."""
         if not isinstance(t, Tensor) or not needs_gradient([t]):
             return state
-        moved = euler_step(state[0], self._slope(state, _number(t)), sign * (t - t.detach()))
-        return moved, moved.to(self.field.dtype)
+        return _moved(self.field, state[0], self._slope(state, _number(t)), sign * (t - t.detach()))
+
+
+@partwise
+def _moved(field: Field, x: Tensor, slope: Tensor, dt: float | Tensor) -> State:
+    moved = euler_step(x, slope, dt)
+    return moved, moved.to(field.dtype)
+
+
+def _worst(squares: Any) -> float:
+    """The root of the largest mean square, over samples and parts. NaN counts as the largest."""
+    largest = [x.max().item() for x in parts_of(squares) if x.numel()]
+    return math.nan if any(map(math.isnan, largest)) else math.sqrt(max(largest, default=0.0))
+
+
+def _snapshot(x: Tensor) -> Tensor:
+    return x.detach().clone()
+
+
+def _is_as_returned(x: Tensor, returned: Tensor, values: Tensor) -> bool:
+    same_graph = x is returned or not needs_gradient([x, returned])
+    return x is values or (same_graph and torch.equal(x, values))
 
 
 def _number(t: float | Tensor) -> float:

@@ -14,6 +14,7 @@ from fmkernels._kernels.elementwise import combine, evaluate
 from fmkernels._runtime.plans import planned
 from fmkernels._runtime.recorder import record_type
 from fmkernels.sampling.field import Field, Prediction, State
+from fmkernels.sampling.parts import partwise
 from fmkernels.sampling.runge_kutta import Sums, Tableau, stage_time
 from fmkernels.sampling.stages import Memory, Step
 
@@ -106,6 +107,7 @@ class Taken(NamedTuple):
 
 
 @planned
+@partwise
 def first_stage(field: Field, step: Step, x: Tensor, slope: Tensor) -> State:
     start, end = step.times()
     form = Sums(_PAIR, x, end - start, (), [slope]).row(0)
@@ -113,6 +115,7 @@ def first_stage(field: Field, step: Step, x: Tensor, slope: Tensor) -> State:
 
 
 @planned
+@partwise
 def interpolated(field: Field, step: Any, result: Tensor, last_slope: Tensor, t: float) -> State:
     size, x = step.end - step.start, step.first_state
     done = (t - step.start) / size
@@ -125,6 +128,7 @@ def interpolated(field: Field, step: Any, result: Tensor, last_slope: Tensor, t:
 
 
 @planned
+@partwise
 def scaled_squares(form: Form, x: Tensor, atol: float, rtol: float, keep: int) -> Tensor:
     """The mean square of `form` over the tolerance at `x`, over all but `keep` axes."""
     return evaluate(_scaled(form, x, x, atol, rtol, keep))[0]

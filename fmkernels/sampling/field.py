@@ -23,9 +23,11 @@ from fmkernels.paths import Path, Schedule, check_path
 from fmkernels.predictions import PREDICTIONS, conversion
 from fmkernels.sampling.diffusion import Diffusion, checked_diffusion, variance_at
 from fmkernels.sampling.guidance import Guidance, check_guidance
+from fmkernels.sampling.parts import partwise
 
 # A point in float32 or float64, and rounded as the model is given it. They may be one tensor.
-State: TypeAlias = tuple[Tensor, Tensor]
+# Outside a solver's passes, each may be `Parts`.
+State: TypeAlias = tuple[Any, Any]
 
 
 @dataclass(slots=True)
@@ -87,9 +89,8 @@ class Field:
             t = Affine(like.new_full((), t, dtype=self.exact_dtype))
         return self.path.schedule(t)
 
-    def guided_at(self, t: Coefficient) -> Coefficient:
-        """A flag."""
-        return 0.0 if self.guidance is None else self.guidance.applies_at(t)
+    def may_be_guided(self, t: Coefficient, like: Tensor) -> bool:
+        return self.guidance is not None and not cf.is_zero(self.guidance.strength(t, like).applies)
 
     def interpret(
         self, branches: Sequence[Tensor], x: Tensor, t: Coefficient, running: list[Tensor]
@@ -103,8 +104,10 @@ class Field:
         if self.guidance is None or len(branches) == 1:
             return predictions[0]
         cond, uncond = predictions[0].to(self.space), predictions[1].to(self.space)
-        guided = self.guided_at(t)
-        form = cond if cf.is_zero(guided) else self.guidance.combine(cond, uncond, x, running)
+        strength, form = self.guidance.strength(t, x), cond
+        guided = strength.applies
+        if not cf.is_zero(guided):
+            form = self.guidance.combine(cond, uncond, strength, x, running)
         if isinstance(guided, Affine):
             form = cf.plus(cf.plus((), guided, form), 1.0 - guided, cond)
         return Prediction(self.space, form, x, schedule)
@@ -119,7 +122,10 @@ class Field:
     def drift(self, prediction: Prediction, variance: Coefficient, step: Coefficient) -> Form:
         """u + σ² s/2, with the sign that keeps the marginals in the direction of `step`."""
         gain = 0.5 * variance * cf.sign(step)
-        return cf.plus(prediction.to("velocity"), gain, prediction.to("score"))
+        score = prediction.to("score")
+        if isinstance(gain, Affine):  # a sample without noise must not meet the score's pole
+            score = [(cf.select(gain, c, 0.0), y) for c, y in score]
+        return cf.plus(prediction.to("velocity"), gain, score)
 
     def write(
         self,
@@ -152,6 +158,7 @@ def time_dtype(like: Tensor) -> torch.dtype:
     return torch.float32 if like.device.type == "mps" else torch.float64
 
 
+@partwise
 def restored(edited: Tensor, exact: Tensor) -> State:
     """The state after the caller has seen it: `exact` wherever `edited` is still its rounding."""
     if edited.dtype is arithmetic_dtype(edited.dtype):

@@ -12,7 +12,7 @@ from torch import Tensor
 from fmkernels._runtime.context import is_readable
 from fmkernels.checks import check_count, check_number
 from fmkernels.paths import LINEAR, Path, check_path
-from fmkernels.sampling.field import time_dtype
+from fmkernels.sampling.field import Field, time_dtype
 from fmkernels.times import shift_level
 
 Times: TypeAlias = Sequence[float] | Sequence[Tensor]
@@ -105,7 +105,7 @@ def resolve_times(
     like: Tensor,
     path: Path,
     steps: int | None,
-    times: Sequence[float] | Tensor | None,
+    times: Any,
     grid: Grid | None,
     start: float | None,
     default_steps: int,
@@ -115,24 +115,37 @@ def resolve_times(
         if grid is not None and not isinstance(grid, Grid):
             raise TypeError(f"grid must be a grid such as fmkernels.KarrasGrid(), got {grid!r}")
         steps = default_steps if steps is None else steps
-        return _checked((grid or _UNIFORM).times(steps, path=path, start=start))
-    if steps is not None or grid is not None or start is not None:
-        raise ValueError("times is the whole grid, so steps, grid and start do not go with it")
+        return checked_times((grid or _UNIFORM).times(steps, path=path, start=start))
+    refuse_beside("times", steps=steps, grid=grid, start=start)
     if not hasattr(times, "__len__") or getattr(times, "ndim", 1) != 1 or len(times) < 2:
         raise ValueError("times must be a flat sequence of at least two times")
     if not isinstance(times, Tensor):
-        return _checked([float(t) for t in times])
+        return checked_times([float(t) for t in times])
     if is_readable(times, like):
-        return _checked([float(t) for t in times.tolist()])
+        return checked_times([float(t) for t in times.tolist()])
     return times.to(like.device, time_dtype(like)).unbind()
 
 
-def _checked(times: list[float]) -> list[float]:
+def refuse_beside(name: str, **others: Any) -> None:
+    for other, value in others.items():
+        if value is not None:
+            raise ValueError(f"{name} is the whole grid, so {other} does not go with it")
+
+
+def check_on_path(field: Field, times: Times, name: str = "times") -> None:
+    """Plain integration of a velocity takes any times; whatever reads the path needs [0, 1]."""
+    if field.uses_schedule and not isinstance(times[0], Tensor):
+        check_number(name, times[0], 0, 1)
+        check_number(name, times[-1], 0, 1)
+
+
+def checked_times(times: list[float], name: str = "times") -> list[float]:
     rising = times[-1] > times[0]
     for before, after in pairwise(times):
         if not 0 < (after - before if rising else before - after) < math.inf:
             raise ValueError(
-                f"times must be finite and strictly rising or falling, but {after} follows {before}"
+                f"{name} must be finite and strictly rising or falling, "
+                f"but {after} follows {before}"
             )
     return times
 

@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ from fmkernels.checks import (
     check_number,
 )
 from fmkernels.predictions import PREDICTIONS
+from fmkernels.sampling.parts import Structure, each_part
+from fmkernels.sampling.settings import FunctionOfTime, check_setting, setting_at
 
 # The results of the "moments" formula, for forms p and q.
 _COUNT, _P, _Q, _PP, _PQ, _QQ, _Q_ITSELF = range(7)
@@ -34,11 +36,19 @@ _COUNT, _P, _Q, _PP, _PQ, _QQ, _Q_ITSELF = range(7)
 class Guided:
     """What a model returns under guidance.
 
-    `uncond` may be a function without arguments, which is called only where guidance applies.
+    Each has the structure of the state. `uncond` may be a function without arguments, which is
+    called only where guidance applies.
     """
 
-    cond: Tensor
-    uncond: Tensor | Callable[[], Tensor]
+    cond: Any
+    uncond: Any
+
+
+class Strength(NamedTuple):
+    """How guidance acts at one time: its scale, and a flag for whether it applies."""
+
+    scale: Coefficient
+    applies: Coefficient
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,19 +56,21 @@ class Guidance(ABC):
     """A rule that combines the two predictions. A `scale` of 1 gives the conditional one.
 
     Args:
+        scale: A number, a leading tensor, or a function of t that gives either.
         space: The prediction type in which norms are taken; None is the model's own.
         interval: The times (low, high) at which guidance applies; by default all.
         mask: Selects, along the leading axes, the elements that count in each sample's norms.
     """
 
-    scale: float
+    scale: float | Tensor | FunctionOfTime
     _: KW_ONLY
     space: str | None = None
     interval: tuple[float, float] | None = None
     mask: Tensor | None = None
 
     def __post_init__(self) -> None:
-        check_number("scale", self.scale)
+        if not callable(self.scale):
+            check_setting("scale", self.scale)
         if self.space is not None:
             check_choice("space", self.space, PREDICTIONS)
         if self.interval is not None:
@@ -67,18 +79,24 @@ class Guidance(ABC):
     def working_space(self, predict: str) -> str:
         return self.space or predict
 
-    def applies_at(self, t: Coefficient) -> Coefficient:
-        """A flag."""
-        if self.scale == 1:
-            return 0.0
+    @property
+    def is_off(self) -> bool:
+        return not isinstance(self.scale, Tensor) and self.scale == 1
+
+    def strength(self, t: Coefficient, like: Tensor) -> Strength:
+        scale = setting_at("scale", self.scale, t, like)
+        if cf.is_zero(scale - 1.0):
+            return Strength(scale, 0.0)
         if self.interval is None:
-            return 1.0
+            return Strength(scale, 1.0)
         # The slack keeps a grid time that is a bound, up to rounding, inside.
         low, high = self.interval[0] - 1e-7, self.interval[1] + 1e-7
-        return cf.positive(t - low) * cf.positive(high - t)
+        return Strength(scale, cf.positive(t - low) * cf.positive(high - t))
 
     @abstractmethod
-    def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
+    def combine(
+        self, cond: Form, uncond: Form, strength: Strength, like: Tensor, memory: list[Tensor]
+    ) -> Form:
         """The guided prediction. `memory` lasts for one run of the sampler."""
 
     def _moments(self, like: Tensor, p: Form, q: Form, results: Sequence[int]) -> list[Affine]:
@@ -106,8 +124,10 @@ class CFG(Guidance):
         # Without norms, every space gives the same result.
         return super().working_space(predict) if self.rescale else predict
 
-    def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
-        guided = cf.plus(cf.plus((), self.scale, cond), 1.0 - self.scale, uncond)
+    def combine(
+        self, cond: Form, uncond: Form, strength: Strength, like: Tensor, memory: list[Tensor]
+    ) -> Form:
+        guided = cf.plus(cf.plus((), strength.scale, cond), 1.0 - strength.scale, uncond)
         if not self.rescale:
             return guided
         if self.mask is None:
@@ -140,9 +160,12 @@ class CFGZeroStar(Guidance):
         super().__post_init__()
         check_count("zero_steps", self.zero_steps, 0)
 
-    def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
+    def combine(
+        self, cond: Form, uncond: Form, strength: Strength, like: Tensor, memory: list[Tensor]
+    ) -> Form:
         pq, qq = self._moments(like, cond, uncond, (_PQ, _QQ))
-        return cf.plus(cf.plus((), self.scale, cond), _ratio(pq, qq) * (1.0 - self.scale), uncond)
+        scale = strength.scale
+        return cf.plus(cf.plus((), scale, cond), _ratio(pq, qq) * (1.0 - scale), uncond)
 
 
 @record_type
@@ -165,16 +188,21 @@ class APG(Guidance):
         check_number("norm_threshold", self.norm_threshold, 0)
         check_number("momentum", self.momentum, -1, 1)
 
-    def combine(self, cond: Form, uncond: Form, like: Tensor, memory: list[Tensor]) -> Form:
-        difference = cf.plus(cond, -1.0, uncond)
-        if memory:
-            difference = cf.plus(difference, self.momentum, [(1.0, memory.pop())])
+    def combine(
+        self, cond: Form, uncond: Form, strength: Strength, like: Tensor, memory: list[Tensor]
+    ) -> Form:
+        difference, gain = cf.plus(cond, -1.0, uncond), strength.scale - 1.0
+        if self.momentum:
+            # A sample that is not guided now keeps its running difference, as it would alone.
+            applies = strength.applies * cf.sign(cf.absolute(gain))
+            earlier = [(1.0, memory.pop())] if memory else []
+            kept = 1.0 + applies * (self.momentum - 1.0)
+            difference = cf.plus(cf.plus((), applies, difference), kept, earlier)
         results = (_PP, _PQ, _QQ, _Q_ITSELF) if self.momentum else (_PP, _PQ, _QQ)
         pp, pq, qq, *running = self._moments(like, cond, difference, results)
         if running:
             memory.append(running[0].factor)
             difference = [(1.0, memory[-1])]
-        gain: Coefficient = self.scale - 1.0
         if self.norm_threshold:
             norm = cf.sqrt(cf.at_least(qq, self.norm_threshold**2))
             gain = gain * self.norm_threshold * cf.reciprocal(norm)
@@ -187,21 +215,29 @@ def check_guidance(guidance: Any) -> None:
         raise TypeError(f"guidance must be a rule such as fmkernels.CFG(3.0), got {guidance!r}")
 
 
-def branches_of(output: Tensor | Guided, guidance: Guidance | None, guided: bool) -> list[Tensor]:
-    """The conditional output, and the unconditional one if `guided`."""
+def branches_of(
+    output: Any, guidance: Guidance | None, guided: bool, structure: Structure | None = None
+) -> list[Any]:
+    """The conditional output, and the unconditional one if `guided`; as `Parts` by `structure`."""
     if not isinstance(output, Guided):
         if guided:
             raise TypeError("with guidance, the model must return Guided(cond=..., uncond=...)")
-        return [output]
+        return [output if structure is None else structure.split("the model's output", output)]
     if guidance is None:
         raise TypeError("the model returned Guided, so pass guidance, such as fmkernels.CFG(3.0)")
+    cond = output.cond if structure is None else structure.split("cond", output.cond)
     if not guided:
-        return [output.cond]
-    if callable(output.uncond):
-        check_data("cond", output.cond)
+        return [cond]
+    uncond = output.uncond
+    if callable(uncond):
         # The second call may write into the buffer that the first one returned.
-        return [output.cond.clone(), output.uncond()]
-    return [output.cond, output.uncond]
+        cond, uncond = each_part(_copy_of_cond, cond), uncond()
+    return [cond, uncond if structure is None else structure.split("uncond", uncond)]
+
+
+def _copy_of_cond(cond: Tensor) -> Tensor:
+    check_data("cond", cond)
+    return cond.clone()
 
 
 def _ratio(numerator: Coefficient, denominator: Coefficient) -> Coefficient:

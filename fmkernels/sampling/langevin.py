@@ -17,10 +17,10 @@ from fmkernels.checks import (
     check_data_like,
     check_number,
 )
-from fmkernels.noise import Noise, check_source, noise_like
+from fmkernels.noise import Noise, Seed, check_source, noise_like
 from fmkernels.paths import LINEAR
 from fmkernels.sampling.field import Field, State
-from fmkernels.sampling.sampler import Callback, grad_mode, integrate, steps_between
+from fmkernels.sampling.loop import Callback, grad_mode, integrate, steps_between, with_noise
 from fmkernels.sampling.stages import Caller, Step
 
 
@@ -31,7 +31,7 @@ def langevin(
     steps: int,
     dt: float,
     diffusion: float = math.sqrt(2),
-    seed: int | Tensor | None = None,
+    seed: Seed | None = None,
     generator: torch.Generator | None = None,
     differentiable: bool = False,
     progress: bool = False,
@@ -47,7 +47,7 @@ def langevin(
         raise TypeError(f"score must be callable as score(x), got {type(score).__name__}")
     stepper = _Langevin(score, x0, dt * diffusion**2)
     times = [step * dt for step in range(steps + 1)]
-    run = steps_between(times, None, noise_like(x0, seed=seed, generator=generator))
+    run = with_noise(steps_between(times, None), noise_like(x0, seed=seed, generator=generator))
     with grad_mode(differentiable):
         return integrate(stepper, x0, run, progress, callback, trajectory)
 

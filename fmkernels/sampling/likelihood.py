@@ -17,14 +17,14 @@ from fmkernels.checks import (
     check_data,
     check_data_like,
 )
-from fmkernels.noise import noise_like
+from fmkernels.noise import Seed, noise_like
 from fmkernels.paths import LINEAR, Path
 from fmkernels.sampling.adaptive import Control
 from fmkernels.sampling.field import Field, State
-from fmkernels.sampling.grids import Grid, resolve_times
+from fmkernels.sampling.grids import Grid, check_on_path, resolve_times
+from fmkernels.sampling.loop import grad_mode, integrate, steps_between
 from fmkernels.sampling.methods import METHODS
 from fmkernels.sampling.poles import pole_flags
-from fmkernels.sampling.sampler import check_on_path, grad_mode, integrate, steps_between
 from fmkernels.sampling.stages import Caller, OdeintModel, check_model
 
 _FEWEST_FOR_SPREAD = 8
@@ -44,7 +44,7 @@ def log_likelihood(
     grid: Grid | None = None,
     source_log_density: Callable[[Tensor], Tensor] | None = None,
     probes: int = 1,
-    seed: int | Tensor | None = None,
+    seed: Seed | None = None,
     generator: torch.Generator | None = None,
     differentiable: bool = False,
     rtol: float = 1e-5,
@@ -88,8 +88,9 @@ def log_likelihood(
             _check_direction(path, grid_times[0], grid_times[-1])
         caller.data = x1
         if not exact:
-            noise = noise_like(flat.expand(probes, -1, -1), seed=seed, generator=generator)
-            caller.probes = torch.ones_like(flat).copysign(noise.materialize())
+            drawn = noise_like(flat, seed=seed, generator=generator)
+            normals = [drawn.following(k * drawn.extent).materialize() for k in range(probes)]
+            caller.probes = torch.ones_like(flat).copysign(torch.stack(normals))
         grid_times = grid_times[::-1] if times is None else grid_times
         norm = None if isinstance(model, OdeintModel) else partial(_error_norm, rtol, atol)
         control = Control(rtol, atol, max_steps, None, grid_times[-1], False, norm)

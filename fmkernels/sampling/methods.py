@@ -20,26 +20,35 @@ class Method(NamedTuple):
     sde: Solver | None = None
     kinds: tuple[str, ...] = ("velocity",)  # the prediction types that it asks for
     is_adaptive: bool = False
+    calls: int = 1  # of the model in a step
 
     @property
     def default_steps(self) -> int:
         return 1 if self.is_adaptive else DEFAULT_STEPS
 
 
-def _fixed(solver: Solver) -> Callable[[Caller, Control, Tensor], Stepper]:
+def fixed(solver: Solver) -> Callable[[Caller, Control, Tensor], Stepper]:
     return lambda caller, control, like: Stages(caller, solver)
 
+
+def _runge_kutta(
+    tableau: rk.Tableau, at_pole: rk.Tableau | None = None, sde: Solver | None = None
+) -> Method:
+    return Method(fixed(rk.RungeKutta(tableau, at_pole)), sde, calls=len(tableau.nodes))
+
+
+UNIPC = multistep.Multistep(corrects=True)
 
 # The second tableau replaces the first in a step that ends at a pole. It has no stage at the end,
 # and loses at most one order, which a single step may.
 METHODS = {
-    "euler": Method(_fixed(rk.RungeKutta(rk.EULER)), rk.RungeKutta(rk.EULER)),
-    "midpoint": Method(_fixed(rk.RungeKutta(rk.MIDPOINT))),
-    "heun": Method(_fixed(rk.RungeKutta(rk.HEUN, rk.MIDPOINT)), rk.RungeKutta(rk.HEUN, rk.EULER)),
-    "heun3": Method(_fixed(rk.RungeKutta(rk.HEUN3))),
-    "rk4": Method(_fixed(rk.RungeKutta(rk.RK4, rk.RALSTON3))),
-    "rk38": Method(_fixed(rk.RungeKutta(rk.RK38, rk.RALSTON3))),
-    "dpmpp_2m": Method(_fixed(multistep.Multistep(corrects=False)), kinds=multistep.KINDS),
-    "unipc": Method(_fixed(multistep.Multistep(corrects=True)), kinds=multistep.KINDS),
+    "euler": _runge_kutta(rk.EULER, sde=rk.RungeKutta(rk.EULER)),
+    "midpoint": _runge_kutta(rk.MIDPOINT),
+    "heun": _runge_kutta(rk.HEUN, rk.MIDPOINT, rk.RungeKutta(rk.HEUN, rk.EULER)),
+    "heun3": _runge_kutta(rk.HEUN3),
+    "rk4": _runge_kutta(rk.RK4, rk.RALSTON3),
+    "rk38": _runge_kutta(rk.RK38, rk.RALSTON3),
+    "dpmpp_2m": Method(fixed(multistep.Multistep(corrects=False)), kinds=multistep.KINDS),
+    "unipc": Method(fixed(UNIPC), kinds=multistep.KINDS),
     "dopri5": Method(Dopri5, is_adaptive=True),
 }

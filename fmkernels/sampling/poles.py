@@ -14,11 +14,13 @@ from torch import Tensor
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient
 from fmkernels._forms.lowering import Stored
+from fmkernels._forms.program import broadcast_shape
 from fmkernels._kernels.elementwise import store
 from fmkernels._runtime.context import is_readable
 from fmkernels._runtime.plans import planned
 from fmkernels.paths import Schedule
 from fmkernels.predictions import conversion
+from fmkernels.sampling.diffusion import STEPWISE
 from fmkernels.sampling.field import Field
 
 # For a gain of 1 / distance, this flags an end that is within a quarter of a step of the pole.
@@ -50,7 +52,7 @@ def gain(field: Field, t: Coefficient, like: Tensor) -> Coefficient:
         return _bounded(of_output) + _bounded(of_state)
 
     total = 1.0 + _bounded(s.alpha_dot) + size(field.predict, "velocity")
-    if field.diffusion is not None:
+    if field.diffusion is not None and not isinstance(field.diffusion, STEPWISE):
         total = total + 0.5 * _bounded(field.variance(t, like, s)) * size(field.predict, "score")
     for kind in (field.predict, *field.kinds):
         total = total + _ROUNDING * (size(field.space, kind) + size(field.predict, kind))
@@ -71,9 +73,10 @@ def pole_flags(field: Field, times: Sequence[Any], like: Tensor) -> Sequence[Seq
     if not may_have_poles(field):
         return [(False, False)] * (len(times) - 1)
     on_device = isinstance(times[0], Tensor)
-    if callable(field.diffusion) or (field.path.takes_numbers and not on_device):
+    varies = callable(field.diffusion) or isinstance(field.diffusion, Tensor)
+    if varies or (field.path.takes_numbers and not on_device):
         return [
-            [_if_readable(flag, like) for flag in _near_poles(field, start, end, like)]
+            [_if_readable(flag, like) for flag in near_poles(field, start, end, like)]
             if on_device or min(start, end, 1 - start, 1 - end) < abs(end - start)
             else (False, False)
             for start, end in zip(times[:-1], times[1:])  # noqa: RUF007  (Dynamo lacks pairwise)
@@ -83,18 +86,18 @@ def pole_flags(field: Field, times: Sequence[Any], like: Tensor) -> Sequence[Seq
     else:  # a caller's own schedule takes tensors, and each call of it is slow
         grid = torch.stack([like.new_full((), t, dtype=field.exact_dtype) for t in times])
     with torch.no_grad():
-        columns = _near_poles(field, grid[:-1], grid[1:], grid[1:])
+        columns = near_poles(field, grid[:-1], grid[1:], grid[1:])
     return list(zip(*[x.bool().tolist() if is_readable(x, like) else x.unbind() for x in columns]))
 
 
 def _if_readable(flag: Any, like: Tensor) -> Any:
     if not isinstance(flag, Tensor):
         return flag
-    return bool(flag) if is_readable(flag.detach(), like) else flag.detach()
+    return bool(flag) if flag.ndim == 0 and is_readable(flag.detach(), like) else flag.detach()
 
 
 @planned
-def _near_poles(field: Field, start: Any, end: Any, like: Tensor) -> Sequence[Any]:
+def near_poles(field: Field, start: Any, end: Any, like: Tensor) -> Sequence[Any]:
     ends = cf.coefficient_of(start), cf.coefficient_of(end)
     most = _MOST_GAIN_OVER_MIDDLE * gain(field, 0.5 * ends[0] + 0.5 * ends[1], like)
     # Poles lie at the ends of a path, so a gain that is steep further in than a step is no pole.
@@ -103,9 +106,9 @@ def _near_poles(field: Field, start: Any, end: Any, like: Tensor) -> Sequence[An
         cf.less(most, gain(field, t, like)) * cf.less(0.5 - cf.absolute(t - 0.5), length)
         for t in ends
     ]
-    if not isinstance(start, Tensor) and not isinstance(flags[0], Affine):
+    if not isinstance(flags[0], Affine) and not isinstance(flags[1], Affine):
         return bool(flags[0]), bool(flags[1])
-    shape = start.shape if isinstance(start, Tensor) else ()
+    shape = broadcast_shape([flag.factor.shape for flag in flags if isinstance(flag, Affine)])
     return store(like, *[Stored(flag, torch.float32, shape) for flag in flags])
 
 

@@ -91,9 +91,8 @@ class RungeKutta:
                 for k, t in enumerate(times)
             ]
             slope = field.drift(prediction, variances[stage], size)
-            if step.noise is not None:
-                mean = sum(weight * part for weight, part in zip(tableau.rows[-1], variances))
-                kick = [(cf.floored_sqrt(mean * cf.absolute(size)), step.noise)]
+            mean = sum(weight * part for weight, part in zip(tableau.rows[-1], variances))
+            kick = step.kick(cf.floored_sqrt(mean * cf.absolute(size)))
         finished = stage == stages - 1
         sums = Sums(tableau, first_state, size, kick, saved)
         state, saved = sums.write(field, slope, not step.last if finished else field.uses_schedule)

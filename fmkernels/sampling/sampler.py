@@ -1,26 +1,28 @@
-"""`sample`: the loop over a grid, for every solver."""
+"""`sample`: from its arguments to a solver and the steps that it takes."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmkernels._runtime.torch_private import is_inside_func_grad
-from fmkernels.checks import check_choice, check_data, check_data_like, check_number
-from fmkernels.noise import Noise, noise_like
+from fmkernels.checks import check_choice
+from fmkernels.noise import Seed, noise_like, noise_of_seed
 from fmkernels.paths import LINEAR, Path
 from fmkernels.sampling.adaptive import Control
-from fmkernels.sampling.diffusion import Diffusion
-from fmkernels.sampling.field import Field, restored
-from fmkernels.sampling.grids import Grid, Times, resolve_times
+from fmkernels.sampling.diffusion import STEPWISE, Diffusion
+from fmkernels.sampling.field import Field
+from fmkernels.sampling.fitted import Fitted, FittedSolver, fitted_steps
+from fmkernels.sampling.grids import Grid, check_on_path, refuse_beside, resolve_times
 from fmkernels.sampling.guidance import CFGZeroStar, Guidance
-from fmkernels.sampling.methods import METHODS
+from fmkernels.sampling.loop import Callback, grad_mode, integrate, steps_between, with_noise
+from fmkernels.sampling.methods import METHODS, Method, fixed
+from fmkernels.sampling.parts import Parts, Structure, Structured, each_part, first_part
+from fmkernels.sampling.per_sample import is_per_sample, steps_of_each
 from fmkernels.sampling.poles import pole_flags
-from fmkernels.sampling.stages import Caller, Model, Stages, Step, Stepper, check_model
-
-Callback: TypeAlias = Callable[[int, float | Tensor, Tensor], Tensor | None]
+from fmkernels.sampling.settings import check_setting
+from fmkernels.sampling.stages import Model, Stages, Stepper, caller_for
+from fmkernels.sampling.transitions import TRANSITIONS
 
 _NAMES = tuple(METHODS)
 _SDE_NAMES = tuple(name for name, method in METHODS.items() if method.sde)
@@ -28,11 +30,11 @@ _SDE_NAMES = tuple(name for name, method in METHODS.items() if method.sde)
 
 def sample(
     model: Model,
-    x0: Tensor,
+    x0: Structured,
     *,
     steps: int | None = None,
-    times: Sequence[float] | Tensor | None = None,
-    method: str = "euler",
+    times: Sequence[float] | Sequence[Sequence[float]] | Tensor | None = None,
+    method: str | FittedSolver = "euler",
     path: Path = LINEAR,
     predict: str = "velocity",
     guidance: Guidance | None = None,
@@ -42,7 +44,7 @@ def sample(
     start: float | None = None,
     unguided: Model | None = None,
     denoise_last: bool = False,
-    seed: int | Tensor | None = None,
+    seed: Seed | None = None,
     generator: torch.Generator | None = None,
     rtol: float = 1e-5,
     atol: float = 1e-5,
@@ -51,21 +53,23 @@ def sample(
     progress: bool = False,
     callback: Callback | None = None,
     trajectory: bool = False,
-) -> Tensor:
+) -> Any:
     """Integrates `model(x, t)` from `x0`, and returns the last state in `x0`'s dtype.
 
     The model gets x in `x0`'s dtype and t of shape `[B]`. Between its calls the state is kept in
-    float32 or float64.
+    float32 or float64. If `x0` is a tuple or a dict of tensors, so are x and the model's output.
 
     Args:
         steps, grid, start: 50 uniform steps from the path's noise end, unless given. `start` is
             the time at which `x0` lies. "dopri5" chooses its own steps, and interpolates to these.
-        times: Instead of those three, any strictly rising or falling grid.
+        times: Instead of those three, any strictly rising or falling grid; or one for each
+            sample, as a list of grids or `[B, steps + 1]`. Those that are shorter end early.
         method: "euler", "midpoint", "heun", "heun3", "rk4", "rk38" (the 3/8 rule), "dpmpp_2m",
-            "unipc" or "dopri5".
+            "unipc", "dopri5", or a `FittedSolver`, which has its own times.
         guidance: A rule such as `CFG(3.0)`; the model then returns `Guided`.
         unguided: A model to call instead wherever guidance does not apply.
-        diffusion: σ of the SDE, for "euler" and "heun": a number, a function of t, or a SiT form.
+        diffusion: σ of the SDE, for "euler" and "heun": a number, `[B]`, a function of t, or a
+            SiT form; for "euler" also `FlowGRPO` or `CPS`.
         denoise_last: Leave the noise out of the SDE's last step.
         seed, generator: For the SDE's noise, as in `noise_like`.
         differentiable: Record the graph, so that gradients flow through sampling.
@@ -75,90 +79,70 @@ def sample(
         callback: Called as `callback(step, t, x)` after each step. It may edit or replace x.
         trajectory: Return the states at all times, stacked along a new first axis.
     """
-    check_model("model", model)
-    check_data("x0", x0)
-    check_choice("method", method, _NAMES)
-    chosen = METHODS[method]
-    field = Field(x0.dtype, path, predict, chosen.kinds, guidance, diffusion)
-    caller = Caller(field, x0, model, unguided)
-    grid_times = resolve_times(x0, path, steps, times, grid, start, chosen.default_steps)
-    check_on_path(field, grid_times)
+    structure = Structure("x0", x0)
+    state, chosen = structure.split("x0", x0), _method(method)
+    like = first_part(state)
+    fields = each_part(
+        lambda x: Field(x.dtype, path, predict, chosen.kinds, guidance, diffusion), state
+    )
+    field, caller = first_part(fields), caller_for(fields, structure, like, model, unguided)
     idle_steps = guidance.zero_steps if isinstance(guidance, CFGZeroStar) else 0
     if chosen.is_adaptive and (idle_steps or getattr(guidance, "momentum", 0)):
         raise ValueError(f"guidance with zero_steps or momentum needs a fixed grid, not {method}")
+    if isinstance(diffusion, Tensor):
+        check_setting("diffusion", diffusion, 0)
+        if diffusion.ndim > 1:
+            raise ValueError(f"diffusion must be a scalar or [B], got {list(diffusion.shape)}")
+
+    if isinstance(method, FittedSolver):
+        refuse_beside("a fitted method", steps=steps, times=times, grid=grid, start=start)
+        if field.diffusion is not None or idle_steps:
+            raise ValueError("a fitted method takes neither diffusion nor guidance with zero_steps")
+        method.check_use(path, predict, like)
+        run = fitted_steps(method.times, method.weights)
+    elif is_per_sample(times):
+        refuse_beside("times", steps=steps, grid=grid, start=start)
+        if chosen.is_adaptive:
+            raise ValueError(f"times for each sample need a fixed grid, not {method}")
+        run = steps_of_each(field, times, like)
+    else:
+        grid_times = resolve_times(like, path, steps, times, grid, start, chosen.default_steps)
+        check_on_path(field, grid_times)
+        poles = None if chosen.is_adaptive else pole_flags(field, grid_times, like)
+        run = steps_between(grid_times, poles)
 
     stepper: Stepper
     if field.diffusion is None:
-        control = Control(rtol, atol, max_steps, first_step, grid_times[-1], callback is not None)
-        noise, stepper = None, chosen.stepper(caller, control, x0)
+        control = Control(rtol, atol, max_steps, first_step, run[-1].end, callback is not None)
+        stepper = chosen.stepper(caller, control, like)
     else:
-        check_choice("with diffusion, method", method, _SDE_NAMES)
+        stepwise = isinstance(field.diffusion, STEPWISE)
+        check_choice("with diffusion, method", method, ("euler",) if stepwise else _SDE_NAMES)
         assert chosen.sde is not None
-        noise, stepper = noise_like(x0, seed=seed, generator=generator), Stages(caller, chosen.sde)
-    poles = None if chosen.is_adaptive else pole_flags(field, grid_times, x0)
-    run = steps_between(grid_times, poles, noise, idle_steps, denoise_last)
+        stepper = Stages(caller, TRANSITIONS if stepwise else chosen.sde)
+        run = with_noise(run, _noise(state, seed, generator), idle_steps, denoise_last)
     if not differentiable and torch.compiler.is_exporting():
         # A saved program does not load again if it changes the grad mode.
-        x0, caller.detaches, differentiable = x0.detach(), True, True
+        state, caller.detaches, differentiable = each_part(Tensor.detach, state), True, True
     with grad_mode(differentiable):
-        return integrate(stepper, x0, run, progress, callback, trajectory, idle_steps)
+        result = integrate(
+            stepper, state, run, progress, callback, trajectory, idle_steps, structure
+        )
+    return structure.joined(result)
 
 
-def grad_mode(differentiable: bool) -> AbstractContextManager[None]:
-    """Under `torch.func.grad`, a result without a graph would have a gradient of zero."""
-    return nullcontext() if differentiable or is_inside_func_grad() else torch.no_grad()
+def _method(method: str | FittedSolver) -> Method:
+    if isinstance(method, FittedSolver):
+        return Method(fixed(Fitted(method.space)), kinds=(method.space,))
+    check_choice("method", method, _NAMES)
+    return METHODS[method]
 
 
-def check_on_path(field: Field, times: Times) -> None:
-    """Plain integration of a velocity takes any times; whatever reads the path needs [0, 1]."""
-    if field.uses_schedule and not isinstance(times[0], Tensor):
-        check_number("times", times[0], 0, 1)
-        check_number("times", times[-1], 0, 1)
-
-
-def steps_between(
-    times: Times,
-    poles: Sequence[Sequence[Any]] | None,
-    noise: Noise | None = None,
-    idle_steps: int = 0,
-    denoise_last: bool = False,
-) -> list[Step]:
-    """Each step that is taken gets the next noise of the stream."""
-    steps, last = [], len(times) - 2
-    for index in range(last + 1):
-        own = None if index == last and denoise_last else noise
-        starts, ends = poles[index] if poles else (False, False)
-        steps.append(Step(times[index], times[index + 1], starts, ends, index == last, own))
-        if noise is not None and index >= idle_steps:
-            noise = noise.following()
-    return steps
-
-
-def integrate(
-    stepper: Stepper,
-    x0: Tensor,
-    steps: Sequence[Step],
-    progress: bool = False,
-    callback: Callback | None = None,
-    trajectory: bool = False,
-    idle_steps: int = 0,
-) -> Tensor:
-    state = (x0.clone(),) * 2  # a copy, since the model may keep what it is given
-    states, following = [x0], [*steps[1:], None]
-    for index in _with_progress_bar(len(steps)) if progress else range(len(steps)):
-        if index >= idle_steps:
-            state = stepper.step(state, steps[index], following[index])
-        if callback is not None:
-            edited = callback(index, steps[index].end, state[1])
-            if edited is not None:
-                check_data_like("the callback's result", edited, "x0", x0)
-            state = restored(state[1] if edited is None else edited.to(x0.dtype), state[0])
-        if trajectory:
-            states.append(state[1].clone())
-    return torch.stack(states) if trajectory else state[1]
-
-
-def _with_progress_bar(count: int) -> Sequence[int]:
-    from tqdm.auto import trange  # slow to import, and seldom wanted
-
-    return trange(count, desc="sampling", unit="step")
+def _noise(state: Any, seed: Seed | None, generator: torch.Generator | None) -> Any:
+    """The parts of a state follow each other in one stream."""
+    noises = [noise_like(first_part(state), seed=seed, generator=generator)]
+    if not isinstance(state, Parts):
+        return noises[0]
+    for x in state.items[1:]:
+        noises.append(noise_of_seed(noises[0].seed, x, noises[-1].first_index + noises[-1].extent))
+    return Parts(tuple(noises))

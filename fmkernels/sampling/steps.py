@@ -1,20 +1,31 @@
 """Single sampler steps, for callers who own their loop."""
 
+import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient, Form
-from fmkernels._kernels.elementwise import combine, combine_into
+from fmkernels._forms.lowering import Stored
+from fmkernels._kernels.elementwise import combine, combine_into, evaluate
+from fmkernels._runtime.context import is_recording, needs_gradient
 from fmkernels._runtime.plans import planned
-from fmkernels.checks import as_coefficient, check_data, check_data_like
+from fmkernels.checks import (
+    arithmetic_dtype,
+    as_coefficient,
+    check_choice,
+    check_data,
+    check_data_like,
+)
 from fmkernels.noise import Noise, check_source, noise_like
 from fmkernels.paths import LINEAR, Path, as_time
 from fmkernels.sampling.diffusion import Diffusion
-from fmkernels.sampling.field import Field
+from fmkernels.sampling.field import Field, time_dtype
 from fmkernels.sampling.guidance import Guidance, Guided, branches_of, check_guidance
 from fmkernels.sampling.poles import POLE, gain, may_have_poles
+from fmkernels.sampling.transitions import scoring_pass, step_law
 
 
 def euler_step(
@@ -79,6 +90,7 @@ def sde_step(
 
     The velocity u and the score s both come from `pred`, the model's output at `t`. `noise` is
     drawn unless given. With a `diffusion` of 0 this is an Euler step for any prediction type.
+    `t`, `dt` and `diffusion` may be tensors along `x`'s leading axes.
     """
     noise = noise_like(x) if noise is None else noise
     branches = _branches(pred, x, t, path, guidance)
@@ -100,16 +112,105 @@ def _sde_step(
     check_data("x", x)
     check_source("noise", noise, "x", x)
     field = Field(x.dtype, path, predict, ("velocity",), guidance, diffusion)
-    time, step = as_time(path, t, x), as_coefficient("dt", dt, x)
+    mean, std = _law(field, x, branches, t, dt, x)
+    return combine(x, (cf.plus(mean, std, [(1.0, noise)]), x.dtype))[0]
+
+
+def _law(
+    field: Field,
+    x: Tensor,
+    branches: Sequence[Tensor],
+    t: float | Tensor,
+    dt: float | Tensor,
+    like: Tensor,
+) -> tuple[Form, Coefficient]:
+    """Torch computes coefficients in the precision of `like`."""
+    time, step = as_time(field.path, t, like), as_coefficient("dt", dt, like)
     _refuse_pole(field, time, x)
-    prediction = field.interpret(branches, x, time, [])
-    if field.diffusion is None:
-        form = cf.plus([(1.0, x)], step, prediction.to("velocity"))
+    return step_law(field, field.interpret(branches, x, time, []), like, time, step)
+
+
+class Transition(NamedTuple):
+    """A normal step.
+
+    Attributes:
+        x_next: The state after it, in `x`'s dtype.
+        mean: In float32 or float64, as the others are.
+        std: `[B]`, or the shape of the times and σ where those vary within a sample.
+        log_prob: `[B]`: the log-density of `x_next` as it is stored. Where std is 0, it is 0.
+    """
+
+    x_next: Tensor
+    mean: Tensor
+    std: Tensor
+    log_prob: Tensor
+
+
+def sde_transition(
+    x: Tensor,
+    pred: Tensor | Guided,
+    t: float | Tensor,
+    dt: float | Tensor,
+    *,
+    diffusion: Diffusion,
+    x_next: Tensor | None = None,
+    noise: Tensor | Noise | None = None,
+    path: Path = LINEAR,
+    predict: str = "velocity",
+    guidance: Guidance | None = None,
+    reduction: str = "sum",
+) -> Transition:
+    """Draws `sde_step`'s step, or scores the stored `x_next`, in one pass.
+
+    `log_prob` has gradients through the mean and the std, and none through `x_next`. It is the sum
+    over each sample's elements, or with `reduction="mean"` their mean, as in Flow-GRPO.
+    """
+    check_data("x", x)
+    branches = _branches(pred, x, t, path, guidance)
+    if x_next is None:
+        noise = noise_like(x) if noise is None else noise
+        if needs_gradient([x, *[y for y in branches if isinstance(y, Tensor)]]):
+            # The fused gradient is that of a given step.
+            x_next = _sde_step(x, branches, t, dt, diffusion, noise, path, predict, guidance)
+    elif noise is not None:
+        raise ValueError("give x_next or noise, not both")
+    given = x_next.detach() if isinstance(x_next, Tensor) and x_next.requires_grad else x_next
+    mean, log_prob, *drawn, std = _transition(
+        x, branches, t, dt, diffusion, given, noise, path, predict, guidance, reduction
+    )
+    return Transition(drawn[0] if x_next is None else x_next, mean, std, log_prob)
+
+
+@planned
+def _transition(
+    x: Tensor,
+    branches: Sequence[Tensor],
+    t: float | Tensor,
+    dt: float | Tensor,
+    diffusion: Diffusion,
+    given: Tensor | None,
+    noise: Any,
+    path: Path,
+    predict: str,
+    guidance: Guidance | None,
+    reduction: str,
+) -> Sequence[Tensor]:
+    if x.ndim == 0:
+        raise ValueError("x needs a batch axis")
+    check_choice("reduction", reduction, ("sum", "mean"))
+    if given is None:
+        check_source("noise", noise, "x", x)
     else:
-        variance = field.variance(time, x, prediction.schedule)
-        start = [(1.0, x), (cf.floored_sqrt(variance * cf.absolute(step)), noise)]
-        form = cf.plus(start, step, field.drift(prediction, variance, step))
-    return combine(x, (form, x.dtype))[0]
+        check_data_like("x_next", given, "x", x)
+    field = Field(x.dtype, path, predict, ("velocity",), guidance, diffusion)
+    # A plan's coefficients are float64 on a CPU. Torch's must be too, to give the same bits.
+    like = x if is_recording() else x.new_empty((), dtype=time_dtype(x)).expand(x.shape)
+    mean, std = _law(field, x, branches, t, dt, like)
+    divisor = max(math.prod(x.shape[1:]), 1) if reduction == "mean" else 1
+    work, std = scoring_pass(x, mean, std, noise, given, divisor)
+    within = std.factor.shape[1:] if isinstance(std, Affine) else ()
+    shape = x.shape[:1] if math.prod(within) == 1 else (x.shape[0], *within)
+    return evaluate(work._replace(stored=[Stored(std, arithmetic_dtype(x.dtype), shape)]))
 
 
 def guide(
@@ -160,7 +261,8 @@ def _branches(
     check_guidance(guidance)
     if getattr(guidance, "momentum", 0) or getattr(guidance, "zero_steps", 0):
         raise ValueError("guidance with momentum or zero_steps needs a whole run; use sample")
-    # Whether a time that is a tensor lies inside the interval is for the kernel to find.
-    time = as_time(path, t, x) if guidance.interval and not isinstance(t, Tensor) else None
-    guided = guidance.scale != 1 if time is None else not cf.is_zero(guidance.applies_at(time))
+    guided = not guidance.is_off
+    # Whether guidance applies at a time that is a tensor is for the kernel to find.
+    if (guidance.interval or callable(guidance.scale)) and not isinstance(t, Tensor):
+        guided = not cf.is_zero(guidance.strength(as_time(path, t, x), x).applies)
     return branches_of(pred, guidance, guided)
