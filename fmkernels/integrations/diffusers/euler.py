@@ -5,7 +5,6 @@ from typing import Any
 
 import diffusers
 import torch
-from diffusers import SchedulerMixin
 from diffusers.schedulers.scheduling_flow_match_euler_discrete import (
     FlowMatchEulerDiscreteSchedulerOutput,
 )
@@ -22,9 +21,6 @@ from fmkernels._runtime.plans import planned
 from fmkernels.checks import arithmetic_dtype, as_coefficient, check_data, check_data_like
 from fmkernels.integrations._shared import broadcast
 from fmkernels.noise import Noise, noise_like
-
-# A pipeline that 0.1.0 saved names this module, and looks for the base class in it too.
-__all__ = ["FlowMatchEulerDiscreteScheduler", "SchedulerMixin"]
 
 # A token's sigma this near to one of the grid's counts as on it.
 _SAME_SIGMA = 1e-6
