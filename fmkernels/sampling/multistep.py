@@ -11,17 +11,15 @@ from torch import Tensor
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Coefficient, Form
 from fmkernels._runtime.recorder import constant_type
-from fmkernels.paths import Schedule
 from fmkernels.predictions import TOTAL_NOISE, total_noise_scale
+from fmkernels.sampling import extrapolation
+from fmkernels.sampling.extrapolation import ENDLESS, Level
 from fmkernels.sampling.field import Field, Prediction, State
 from fmkernels.sampling.runge_kutta import off_pole
 from fmkernels.sampling.stages import Memory, Step
 
 KINDS = ("data", TOTAL_NOISE, "velocity")
 
-# With α and β held above this floor, a step that touches an end is longer in λ than _ENDLESS.
-_FLOOR = 1e-18
-_ENDLESS = 25.0
 # Over a longer step, which only one near an end can be, D is far from linear in λ.
 _LONGEST_EXTRAPOLATED = 2.5
 _MOST_LANDING_WEIGHT = 2.0
@@ -48,27 +46,27 @@ class Multistep:
         inverse_length, *correction = [cf.coefficient_of(value) for value in carried]
         start, end = step.times()
         pole = step.poles()[0]
-        now = prediction.schedule if cf.is_zero(pole) else None
-        now, then = now or field.schedule(start, x), field.schedule(end, x)
-        beta, next_beta = total_noise_scale(now), total_noise_scale(then)
+        known = prediction.schedule if cf.is_zero(pole) else None
+        schedules = known or field.schedule(start, x), field.schedule(end, x)
+        now, then = [Level(s.alpha, total_noise_scale(s)) for s in schedules]
         data = prediction.to("data")
-        form = cf.plus(cf.plus((), then.alpha, data), next_beta, prediction.to(TOTAL_NOISE))
+        form = cf.plus(cf.plus((), then.alpha, data), then.beta, prediction.to(TOTAL_NOISE))
         if not cf.is_zero(pole):
             euler = cf.plus([(1.0, x)], end - start, prediction.to("velocity"))
             form = cf.plus(cf.plus((), 1.0 - pole, form), pole, euler)
 
-        length = _log_ratio(then) - _log_ratio(now)
-        finite = cf.positive(_ENDLESS - cf.absolute(length)) * (1.0 - pole)
-        decay = next_beta * cf.reciprocal(cf.at_least(beta, _FLOOR))
-        gain = then.alpha - now.alpha * decay
+        length = then.log_ratio() - now.log_ratio()
+        finite = extrapolation.is_finite(length) * (1.0 - pole)
+        decay, gain = extrapolation.decay_and_gain(now, then)
         short = cf.positive(_LONGEST_EXTRAPOLATED - cf.absolute(length))
         ratio = short * finite * length * inverse_length
         earlier: list[Form] = [((1.0, tensor),) for tensor in history]
+        (predictor,) = extrapolation.weights([0.5], [-ratio])
         if earlier:
-            weight = 0.5 * ratio
+            weight = predictor
             if not field.path.has_finite_velocity:
-                weight = weight + (1.0 - pole) * _landing_weight(now, length, inverse_length)
-            form = cf.plus(cf.plus(form, gain * weight, data), -gain * weight, earlier[0])
+                weight = weight - (1.0 - pole) * _landing_weight(now, length, inverse_length)
+            form = extrapolation.plus_differences(form, gain, [weight], earlier, data)
         for weight, term in zip(correction, [data, *earlier]):
             form = cf.plus(form, decay * weight, term)
 
@@ -77,17 +75,13 @@ class Multistep:
         coefficients = [finite * cf.reciprocal(length)]
         if self.corrects:
             # Leaving the data end, `gain` has no bound; leaving a pole, D was taken further in.
-            usable = cf.positive(beta - 1e-12) * (1.0 - pole)
-            coefficients += [usable * gain * weight for weight in _corrector(length, ratio)]
+            usable = cf.positive(now.beta - 1e-12) * (1.0 - pole)
+            coefficients += [usable * gain * w for w in _correction(length, ratio, predictor)]
         state, saved, carried = field.write(x, form, True, data, coefficients)
         return state, ((saved, *history[:1]) if self.corrects else (saved,), carried), True
 
 
-def _log_ratio(s: Schedule) -> Coefficient:
-    return cf.log(cf.at_least(s.alpha, _FLOOR)) - cf.log(cf.at_least(total_noise_scale(s), _FLOOR))
-
-
-def _landing_weight(now: Schedule, length: Coefficient, inverse_length: Coefficient) -> Coefficient:
+def _landing_weight(now: Level, length: Coefficient, inverse_length: Coefficient) -> Coefficient:
     """The weight on D's last change in a long step towards the data.
 
     Where β has an infinite slope, even a short last step in t removes much noise, and a step of
@@ -96,19 +90,17 @@ def _landing_weight(now: Schedule, length: Coefficient, inverse_length: Coeffici
     lands = cf.positive(length - _LONGEST_EXTRAPOLATED) * cf.positive(inverse_length)
     if cf.is_zero(lands):
         return 0.0
-    growth = cf.expm1(cf.divide(2.0, cf.at_least(inverse_length, 1 / _ENDLESS)))
-    noise_over_signal = cf.exp(-2.0 * _log_ratio(now))
+    growth = cf.expm1(cf.divide(2.0, cf.at_least(inverse_length, 1 / ENDLESS)))
+    noise_over_signal = cf.exp(-2.0 * now.log_ratio())
     weight = cf.reciprocal(growth) * (1.0 + noise_over_signal) + noise_over_signal
     weight = cf.at_most(weight, _MOST_LANDING_WEIGHT)
     return lands * weight * -cf.expm1(-cf.at_least(length, 0.0))
 
 
-def _corrector(length: Coefficient, ratio: Coefficient) -> list[Coefficient]:
+def _correction(
+    length: Coefficient, ratio: Coefficient, predictor: Coefficient
+) -> list[Coefficient]:
     """UniPC's corrected state minus its predicted one, as weights on the three latest D."""
-    inverse, inverse_b = cf.reciprocal(-length), cf.reciprocal(cf.expm1(-length))
-    first = inverse - inverse_b
-    second = 2.0 * first * inverse - inverse_b
-    older = (first - second) * ratio * cf.reciprocal(1.0 + ratio)
-    newest = cf.select(cf.positive(ratio), first - older, 0.5)
-    lag = (older - 0.5) * ratio
-    return [newest, lag - newest, -lag]
+    newest, oldest = extrapolation.weights(extrapolation.moments(length, 2), [1.0, -ratio])
+    newest, oldest = cf.select(cf.positive(ratio), newest, 0.5), oldest - predictor
+    return [newest, -oldest - newest, oldest]
