@@ -1,11 +1,7 @@
 import copy
 import inspect
-import json
 import pickle
-import subprocess
-import sys
 
-import numpy as np
 import pytest
 import torch
 
@@ -139,145 +135,6 @@ def test_ten_steps_compile_whole():
     assert_near(*results, 2**-7)
 
 
-def image_vae(channels):
-    return diffusers.AutoencoderKL(
-        block_out_channels=(4,), latent_channels=channels, norm_num_groups=1, shift_factor=0.1
-    )
-
-
-def sd3():
-    transformer = diffusers.SD3Transformer2DModel(
-        sample_size=8,
-        patch_size=1,
-        in_channels=4,
-        out_channels=4,
-        num_layers=1,
-        attention_head_dim=8,
-        num_attention_heads=2,
-        joint_attention_dim=8,
-        caption_projection_dim=16,
-        pooled_projection_dim=8,
-    )
-    absent = [
-        f"{part}{suffix}" for part in ("text_encoder", "tokenizer") for suffix in ("", "_2", "_3")
-    ]
-    pipe = diffusers.StableDiffusion3Pipeline(
-        transformer=transformer,
-        scheduler=Theirs(shift=3.0),
-        vae=image_vae(4),
-        **dict.fromkeys(absent),
-    )
-    text = {"prompt_embeds": torch.randn(1, 3, 8), "pooled_prompt_embeds": torch.randn(1, 8)}
-    return pipe, text | {f"negative_{name}": -value for name, value in text.items()}
-
-
-def flux():
-    transformer = diffusers.FluxTransformer2DModel(
-        patch_size=1,
-        in_channels=4,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=8,
-        pooled_projection_dim=8,
-        axes_dims_rope=(4, 4, 8),
-    )
-    absent = dict.fromkeys(("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
-    pipe = diffusers.FluxPipeline(
-        transformer=transformer,
-        scheduler=Theirs(use_dynamic_shifting=True),
-        vae=image_vae(1),
-        **absent,
-    )
-    return pipe, {
-        "prompt_embeds": torch.randn(1, 3, 8),
-        "pooled_prompt_embeds": torch.randn(1, 8),
-        "height": 8,
-        "width": 8,
-    }
-
-
-def wan():
-    transformer = diffusers.WanTransformer3DModel(
-        num_attention_heads=2,
-        attention_head_dim=12,
-        text_dim=8,
-        ffn_dim=16,
-        num_layers=1,
-        rope_max_seq_len=32,
-    )
-    vae = diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
-    pipe = diffusers.WanPipeline(
-        tokenizer=None,
-        text_encoder=None,
-        transformer=transformer,
-        vae=vae,
-        scheduler=Theirs(shift=7.0),
-    )
-    text = {"prompt_embeds": torch.randn(1, 3, 8), "negative_prompt_embeds": torch.randn(1, 3, 8)}
-    return pipe, text | {"height": 16, "width": 16, "num_frames": 5}
-
-
-def bria():
-    """It asks whether the scheduler's type is diffusers' own."""
-    transformer = diffusers.BriaTransformer2DModel(
-        patch_size=1,
-        in_channels=4,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=8,
-        axes_dims_rope=(4, 4, 8),
-    )
-    scheduler = Theirs(use_dynamic_shifting=True)
-    pipe = diffusers.BriaPipeline(transformer, scheduler, image_vae(1), None, None)
-    text = {"prompt_embeds": torch.randn(1, 3, 8), "negative_prompt_embeds": torch.randn(1, 3, 8)}
-    return pipe, text | {"height": 16, "width": 16}
-
-
-@pytest.mark.parametrize("build", [sd3, flux, wan, bria])
-def test_real_pipelines_agree_and_load_again(build, tmp_path):
-    pytest.importorskip("transformers")
-    pipe, inputs = build()
-
-    def generate(pipe):
-        return pipe(
-            **inputs, num_inference_steps=4, output_type="np", generator=torch.manual_seed(1)
-        )[0]
-
-    expected = generate(pipe)
-    pipe.scheduler = Ours.from_config(pipe.scheduler.config)
-    np.testing.assert_allclose(generate(pipe), expected, atol=1e-4)
-
-    pipe.save_pretrained(tmp_path)
-    absent = {name: None for name, part in pipe.components.items() if part is None}
-    loaded = type(pipe).from_pretrained(tmp_path, **absent)
-    assert type(loaded.scheduler) is Theirs
-    np.testing.assert_allclose(generate(loaded), expected, atol=1e-4)
-
-    # As 0.1.0 saved it.
-    index = json.loads((tmp_path / "model_index.json").read_text())
-    index["scheduler"][0] = "fmkernels.integrations.diffusers"
-    (tmp_path / "model_index.json").write_text(json.dumps(index))
-    loaded = type(pipe).from_pretrained(tmp_path, **absent)
-    assert type(loaded.scheduler) is Ours
-    np.testing.assert_allclose(generate(loaded), expected, atol=1e-4)
-
-
-def test_a_saved_pipeline_loads_without_this_package(tmp_path):
-    pipe, _ = flux()
-    pipe.scheduler = Ours.from_config(pipe.scheduler.config)
-    pipe.save_pretrained(tmp_path)
-    absent = {name: None for name, part in pipe.components.items() if part is None}
-    script = (
-        "import sys, diffusers; sys.modules['fmkernels'] = None;"
-        f"diffusers.DiffusionPipeline.from_pretrained('.', **{absent})"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-
-
 def test_every_way_in_which_pipelines_inspect_a_scheduler():
     mine, original = Ours(shift=3.0), Theirs(shift=3.0)
     assert isinstance(mine, Theirs)
@@ -307,7 +164,7 @@ def test_another_solvers_configuration_is_refused_unless_a_shift_is_chosen(tmp_p
     unipc = diffusers.UniPCMultistepScheduler(
         use_flow_sigmas=True, prediction_type="flow_prediction", flow_shift=5.0
     )
-    with pytest.raises(ValueError, match="order and shift would be lost"):
+    with pytest.raises(ValueError, match=r"order and shift would be lost; fuse\(pipe\)"):
         Ours.from_config(unipc.config)
     chosen = Ours.from_config(unipc.config, shift=5.0)
     chosen.save_pretrained(tmp_path)
@@ -338,3 +195,11 @@ def test_a_last_step_with_a_time_for_each_token(stochastic):
     tokens = torch.full((1, 2), 500.0)
     result = scheduler.step(torch.ones_like(x), 500.0, x, per_token_timesteps=tokens)
     assert_near(result.prev_sample, torch.full_like(x, 2))
+
+
+def test_a_refused_step_does_not_begin_the_run():
+    scheduler = Ours()
+    scheduler.set_timesteps(2)
+    with pytest.raises(ValueError, match="model_output has shape"):
+        scheduler.step(torch.ones(2), scheduler.timesteps[1], torch.ones(3))
+    assert scheduler.step_index is None

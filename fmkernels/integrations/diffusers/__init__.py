@@ -2,7 +2,16 @@
 
 from diffusers import SchedulerMixin
 
+from fmkernels.integrations.diffusers.dpm_solver import DPMSolverMultistepScheduler
 from fmkernels.integrations.diffusers.euler import FlowMatchEulerDiscreteScheduler
+from fmkernels.integrations.diffusers.fusing import fuse
+from fmkernels.integrations.diffusers.unipc import UniPCMultistepScheduler
 
-# A pipeline that 0.1.0 saved names this module, and looks for the base class in it too.
-__all__ = ["FlowMatchEulerDiscreteScheduler", "SchedulerMixin"]
+__all__ = [
+    "DPMSolverMultistepScheduler",
+    "FlowMatchEulerDiscreteScheduler",
+    # A pipeline that 0.1.0 saved names this module, and looks for the base class in it too.
+    "SchedulerMixin",
+    "UniPCMultistepScheduler",
+    "fuse",
+]
