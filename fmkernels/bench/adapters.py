@@ -75,13 +75,19 @@ def ode_solver(case: Case) -> Workload:
     return Workload(contestants, lambda: (contestants[OURS](), x0.double() + v))
 
 
-def scheduler(case: Case) -> Workload:
+def scheduler(name: str, config: dict[str, Any], case: Case) -> Workload:
     x0, v = case.tensor(), case.tensor()
     contestants = _contestants(
         "diffusers",
-        lambda module: solvers.scheduler_loop(module.FlowMatchEulerDiscreteScheduler(), x0, v),
+        lambda module: solvers.scheduler_loop(getattr(module, name)(**config), x0, v),
     )
-    return Workload(contestants, lambda: (contestants[OURS](), x0.double() - v))
+
+    def verify() -> tuple[Any, Any]:
+        original = getattr(importlib.import_module("diffusers"), name)(**config)
+        original.set_timesteps(solvers.CALLS)
+        return contestants[OURS](), x0.double() - float(original.sigmas[0]) * v.double()
+
+    return Workload(contestants, verify)
 
 
 SINGLE_CALLS = {
@@ -92,5 +98,7 @@ SINGLE_CALLS = {
 WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     **SINGLE_CALLS,
     "flow_matching-solver": ode_solver,
-    "diffusers-scheduler": scheduler,
+    "diffusers-scheduler": partial(scheduler, "FlowMatchEulerDiscreteScheduler", {}),
+    "diffusers-unipc": partial(scheduler, "UniPCMultistepScheduler", solvers.FLOW),
+    "diffusers-dpm": partial(scheduler, "DPMSolverMultistepScheduler", solvers.FLOW),
 }

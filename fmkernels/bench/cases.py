@@ -105,7 +105,7 @@ def check_case(case: Case) -> None:
         raise ValueError(f"device must be cpu or cuda, got {case.device!r}")
     if case.device != "cpu" and not torch.cuda.is_available():
         raise ValueError(f"device {case.device} is not available")
-    if case.op == "diffusers-scheduler" and not installed("diffusers"):
+    if case.op.startswith("diffusers-") and not installed("diffusers"):
         raise ValueError(f"{case.op} needs diffusers")
     recipe = RECIPES.get(case.op.removeprefix("recipe-"))
     if recipe and len(case.shape) != len(recipe.shape):

@@ -11,7 +11,7 @@ import fmkernels as fm
 from fmkernels.bench.workload import OURS, Case, Run, Workload, compiled, installed
 
 CALLS = 48
-_FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
 
 
 def _constant_field(
@@ -92,7 +92,7 @@ def multistep(method: str, scheduler: str, case: Case) -> Workload:
         import diffusers
 
         workload.contestants["diffusers"] = scheduler_loop(
-            getattr(diffusers, scheduler)(**_FLOW), x0, velocity
+            getattr(diffusers, scheduler)(**FLOW), x0, velocity
         )
     return workload
 
