@@ -88,6 +88,7 @@ class DPMSolverMultistepScheduler(MultistepScheduler, diffusers.DPMSolverMultist
         settings = config.prediction_type, config.solver_type, bool(config.solver_order > 1)
         result, exact, held = _step(sample, model_output, exact, history, sigmas, noise, settings)
         self._hold(held[0] if held else None)
+        self.model_outputs[0] = None  # no step reads the oldest, and the next can use its memory
         self._finish_step(index, exact)
         return SchedulerOutput(prev_sample=result) if return_dict else (result,)
 
