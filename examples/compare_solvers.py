@@ -44,18 +44,19 @@ def plot_errors(model: VelocityMLP, x0: Tensor, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def print_times(title: str, jobs: dict[str, Callable[[], object]], rounds: int) -> None:
+def median_times(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     lanes = {name: Lane(job, torch.device("cpu")) for name, job in jobs.items()}
     for lane in lanes.values():
         lane.warm_up()
     for _ in range(rounds):
         for lane in lanes.values():
             lane.lap()
-    print(
-        title,
-        *[f"  {name:24}{lane.median() * 1e3:8.2f} ms" for name, lane in lanes.items()],
-        sep="\n",
-    )
+    return {name: lane.median() for name, lane in lanes.items()}
+
+
+def print_times(title: str, jobs: dict[str, Callable[[], object]], rounds: int) -> None:
+    times = median_times(jobs, rounds).items()
+    print(title, *[f"  {name:24}{time * 1e3:8.2f} ms" for name, time in times], sep="\n")
 
 
 def main(arguments: list[str] | None = None) -> None:

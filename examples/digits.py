@@ -1,10 +1,11 @@
-"""Trains a small flow model with the fused ops, samples from it, and draws the result."""
+"""Trains a small flow model with the fused ops, samples from it, and fits a solver to it."""
 
 import argparse
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from torch import Tensor
 
 import fmkernels as fm
 from examples.datasets import draw, energy_distance, load
@@ -20,12 +21,18 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--steps", type=int, default=8000, help="of training; default: %(default)s")
     parser.add_argument(
+        "--calls",
+        type=int,
+        default=8,
+        help="of the model, by the fitted solver; default: %(default)s",
+    )
+    parser.add_argument(
         "--out", type=Path, default=Path("results/demo"), help="default: %(default)s"
     )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(arguments)
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
+    if options.steps < 1 or not 1 <= options.calls <= 32:
+        parser.error("--steps must be at least 1, and --calls from 1 to 32")
     data = load(options.data)[0].to(options.device)
     options.out.mkdir(parents=True, exist_ok=True)
 
@@ -57,7 +64,29 @@ def main(arguments: list[str] | None = None) -> None:
     torch.save(
         {"shape": [*data.shape[1:]], "weights": model.state_dict()}, options.out / "model.pt"
     )
-    print(f"wrote {options.out / 'samples.png'} and {options.out / 'model.pt'}")
+    compare_with_fitted(model, noise, data, options.calls, options.out)
+    print(f"wrote samples.png, fitted.png, model.pt and solver.json to {options.out}")
+
+
+def compare_with_fitted(
+    model: VelocityMLP, noise: Tensor, data: Tensor, calls: int, out: Path
+) -> None:
+    solver = fm.fit_solver(model, torch.randn_like(noise[:BATCH]), calls=calls)
+    solver.save(out / "solver.json")
+    exact = fm.sample(model, noise, steps=50, method="rk4")
+    runs = {
+        f"Euler, {calls} calls": fm.sample(model, noise, steps=calls),
+        f"fitted, {calls} calls": fm.sample(model, noise, method=solver),
+        "Euler, 50 calls": fm.sample(model, noise, steps=50),
+    }
+    print("median distance to the exact solution, on noise that the fit has not seen")
+    figure = Figure(figsize=(13, 4.8), layout="constrained")
+    for axes, (name, samples) in zip(figure.subplots(1, 3), runs.items()):
+        error = (samples - exact).flatten(1).square().mean(1).sqrt().median()
+        print(f"  {name:18}{error:8.4f}")
+        draw(axes, samples, data)
+        axes.set_title(f"{name}: error {error:.3f}")
+    figure.savefig(out / "fitted.png", dpi=100)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """A small class-conditional diffusion transformer, for data of any shape."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, pad, scaled_dot_product_attention, silu
+
+import fmkernels as fm
 
 _MOST_TOKENS = 16
 _HEADS = 4
@@ -62,3 +65,11 @@ class DiT(nn.Module):
             hidden = block(hidden, condition)
         output = self.last(_modulated(hidden, *self.modulation(condition).chunk(2, 2)))
         return output.flatten(1)[:, : flat.shape[1]].reshape(x.shape).clone()
+
+
+def with_and_without_labels(
+    predict: Callable[..., Tensor], x: Tensor, t: Tensor, labels: Tensor, classes: int
+) -> fm.Guided:
+    both = torch.cat([labels, torch.full_like(labels, classes)])
+    cond, uncond = predict(torch.cat([x, x]), torch.cat([t, t]), both).chunk(2)
+    return fm.Guided(cond=cond, uncond=uncond)

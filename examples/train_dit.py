@@ -7,6 +7,7 @@ So a run resumes exactly, and sees the same data and noise on any number of rank
 import argparse
 import os
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from tqdm.auto import trange
 
 import fmkernels as fm
 from examples.datasets import draw, load
-from examples.dit import DiT
+from examples.dit import DiT, with_and_without_labels
 
 _WHOLE = StateDictOptions(full_state_dict=True)
 _LABEL_DROPOUT = 0.1
@@ -137,12 +138,7 @@ class Trainer:
     def sample(self) -> Tensor:
         """A hundred samples, the classes in turn. With FSDP, every rank must take part."""
         labels = torch.arange(100, device=self.device) % self.classes
-        both = torch.cat([labels, torch.full_like(labels, self.classes)])
-
-        def model(x: Tensor, t: Tensor) -> fm.Guided:
-            cond, uncond = self.predict(torch.cat([x, x]), torch.cat([t, t]), both).chunk(2)
-            return fm.Guided(cond=cond, uncond=uncond)
-
+        model = partial(with_and_without_labels, self.predict, labels=labels, classes=self.classes)
         noise = torch.randn(len(labels), *self.data.shape[1:], device=self.device)
         return fm.sample(
             model, noise, steps=16, method="unipc", guidance=fm.CFG(self.options.guidance)

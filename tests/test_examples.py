@@ -9,7 +9,16 @@ import fmkernels as fm
 pytest.importorskip("sklearn")
 pytest.importorskip("matplotlib")
 
-from examples import compare_solvers, datasets, digits, mlp, train_dit, two_moons
+from examples import (
+    compare_solvers,
+    datasets,
+    digits,
+    fitted_solvers,
+    mlp,
+    reward,
+    train_dit,
+    two_moons,
+)
 
 
 class PlainBatch:
@@ -43,7 +52,8 @@ def test_the_demo_takes_the_users_array(tmp_path, capsys, shape):
     np.save(
         tmp_path / "data.npy", np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     )
-    digits.main(["--data", str(tmp_path / "data.npy"), "--steps", "3", "--out", str(tmp_path)])
+    quick = ["--steps", "3", "--calls", "1"]
+    digits.main(["--data", str(tmp_path / "data.npy"), *quick, "--out", str(tmp_path)])
     assert (tmp_path / "samples.png").stat().st_size > 1000
     assert "nan" not in capsys.readouterr().out.split("wrote")[0]
 
@@ -59,13 +69,26 @@ def test_a_bad_array_is_explained(tmp_path, values, message):
         digits.main(["--data", str(tmp_path / "data.npy")])
 
 
-def test_the_other_examples_draw_their_pictures(tmp_path, monkeypatch):
+def test_the_other_examples_draw_their_pictures(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(compare_solvers, "BATCH", 4)
-    digits.main(["--steps", "2", "--out", str(tmp_path)])
-    compare_solvers.main(["--out", str(tmp_path), "--rounds", "1"])
+    digits.main(["--steps", "2", "--calls", "2", "--out", str(tmp_path / "demo")])
+    compare_solvers.main(["--out", str(tmp_path / "demo"), "--rounds", "1"])
     two_moons.main(["--steps", "2", "--out", str(tmp_path / "moons.png")])
     train_dit.main(
         ["--steps", "2", "--batch", "4", "--precision", "float32", "--out", str(tmp_path / "dit")]
     )
-    for name in ("solvers.png", "moons.png", "dit/samples.png"):
+    for name in ("demo/solvers.png", "demo/fitted.png", "moons.png", "dit/samples.png"):
         assert (tmp_path / name).stat().st_size > 1000
+    assert fm.FittedSolver.load(tmp_path / "demo" / "solver.json").calls == 2
+
+    monkeypatch.setattr(fitted_solvers.stock, "GRIDS", [fm.UniformGrid()])
+    for model in fitted_solvers.MODELS:
+        quick = ["--calls", "2", "--noises", "4", "--steps", "2"]
+        fitted_solvers.main([model, "--results", str(tmp_path), *quick])
+        assert capsys.readouterr().out.splitlines()[-1].startswith("| 2 ")
+
+
+def test_the_recipe_for_reinforcement_learning_raises_the_reward():
+    before, after = reward.main([])
+    assert before < -2
+    assert after > -1

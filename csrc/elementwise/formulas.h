@@ -200,7 +200,9 @@ struct Carry : WithoutNotes {
     };
     const Block<T> result =
         map<T>(step, at.form(kRounded), at.form(kExact), at.form(kGain), at.form(kRest));
-    for (int k = 0; k < at.outputs; ++k) at.emit(k, result);
+    for (int k = 0; k < at.outputs; ++k) {
+      at.emit(k, at.results[k] == 0 ? result : at.form(kRest + at.results[k]));
+    }
   }
 };
 

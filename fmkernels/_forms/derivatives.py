@@ -81,7 +81,7 @@ class Backward:
         if self._are_fused_moments():
             return self._of_moments(upstream)
         if self._is_scored_transition():
-            return self._of_transition(*upstream)
+            return self._of_transition(*upstream[:2])
         return None
 
     def _scaled(self, output: Output, grad: Tensor) -> tuple[Coefficient, Tensor]:
@@ -209,7 +209,9 @@ class Backward:
         for index in self.origin.wanted:
             if parts := lifted.derivative(MEAN, index):
                 slope = sum(parts[1:], parts[0])
-                form = [(slope * coefficient, source) for coefficient, source in total]
+                form = [
+                    (slope * coefficient, source) for coefficient, source in total or [(0.0, None)]
+                ]
                 outputs = [Output(0, self.origin.dtypes[index])]
                 (gradients[index],) = self.evaluate(
                     Pass("combine", lifted.values[0], [form], outputs)

@@ -46,7 +46,7 @@ RESULT_COUNTS = dict.fromkeys(LOSSES, 2) | {
     "moments": 7,
     "scaled_error": 2,
     "transition": 4,
-    "carry": 1,
+    "carry": 3,
 }
 
 
@@ -146,8 +146,8 @@ def aligned(tensor: Tensor, rank: int) -> Tensor:
 
 def broadcast_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     """Of shapes that align at their first axes."""
-    rank = max(map(len, shapes), default=0)
-    return tuple(max(s[axis] for s in shapes if axis < len(s)) for axis in range(rank))
+    rank = max([0, *[len(shape) for shape in shapes]])
+    return tuple([max([s[axis] for s in shapes if axis < len(s)]) for axis in range(rank)])
 
 
 def stored_value(value: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from fmkernels.bench import adapters, couplings, single_ops, solvers, training
+from fmkernels.bench import adapters, couplings, single_ops, solvers, training, transitions
 from fmkernels.bench.recipes import RECIPES
 from fmkernels.bench.workload import LAYOUTS, Case, Workload, installed
 
@@ -14,6 +14,7 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     **training.WORKLOADS,
     **single_ops.WORKLOADS,
     **solvers.WORKLOADS,
+    **transitions.WORKLOADS,
     **couplings.WORKLOADS,
     **adapters.WORKLOADS,
 }
@@ -59,6 +60,7 @@ PRESETS: dict[str, list[Case]] = {
         for name, recipe in RECIPES.items()
     ],
     "solvers": grid(solvers.WORKLOADS, _SOLVER_SHAPES),
+    "transitions": grid(transitions.WORKLOADS, [(256, 2), (16, 16, 64, 64), (4, 16, 21, 60, 52)]),
     "couplings": [
         *grid(["assignment"], [(n, d) for d in (2, 3072) for n in _PAIRED], DTYPES[:1]),
         *grid(["ot-pairing"], [(n, d) for d in (2, 64, 3072) for n in _PAIRED], DTYPES[:1]),
@@ -74,7 +76,7 @@ PRESETS: dict[str, list[Case]] = {
 }
 
 
-PUBLISHED = ("core", "small", "recipes", "solvers", "couplings", "adapters")
+PUBLISHED = ("core", "small", "recipes", "solvers", "transitions", "couplings", "adapters")
 
 
 def sweep(count: int, seed: int, most_elements: int = 10**8, ops: Sequence[str] = ()) -> list[Case]:
@@ -112,5 +114,7 @@ def check_case(case: Case) -> None:
         raise ValueError(f"{case.op} needs a shape with {len(recipe.shape)} axes")
     if case.op == "recipe-flux" and (case.shape[2] % 2 or case.shape[3] % 2):
         raise ValueError(f"{case.op} needs an even height and width")
+    if case.op in transitions.WORKLOADS and len(case.shape) < 2:
+        raise ValueError(f"{case.op} needs a shape with at least two axes")
     if case.op.startswith("cfg-rescale") and math.prod(case.shape[1:]) < 2:
         raise ValueError(f"{case.op} needs at least two elements in a sample")

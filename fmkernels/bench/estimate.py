@@ -24,6 +24,7 @@ OPS = (
     *single_ops.WORKLOADS,
     *("sample-euler", "sample-rk4", "sample-dpmpp", "sample-unipc", "sample-sde"),
     *("torchcfm-matcher", "flow_matching-path", "flow_matching-convert", "diffusers-scheduler"),
+    *("diffusers-unipc", "diffusers-dpm", "sde-transition", "sde-score+backward"),
     "marginal-field",
 )
 _TINY, _LARGE = (256, 2), (256, 4, 32, 32)
@@ -127,7 +128,7 @@ def main(arguments: Sequence[str]) -> None:
     rows = [
         [op, *_host_times(op, options.seconds), *_device_costs(op, launches)]
         for op in tqdm(options.ops, unit="op")
-        if op != "diffusers-scheduler" or installed("diffusers")
+        if not op.startswith("diffusers") or installed("diffusers")
     ]
     print(report.markdown([_HEADER, *rows]), _LEGEND, sep="\n\n")
 

@@ -48,7 +48,7 @@ class Slope(NamedTuple):
     earliest: float
     latest: float
 
-    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
         return cf.at_most(cf.at_least(step.times()[0], self.earliest), self.latest)
 
     def advance(
@@ -72,7 +72,7 @@ class Attempt(NamedTuple):
     keep: int
     stores_error: bool
 
-    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
         t = stage_time(_PAIR, step, min(len(memory) - 1, _STAGES - 1))
         return cf.at_most(cf.at_least(t, self.earliest), self.latest)
 

@@ -24,6 +24,7 @@ from fmkernels.predictions import PREDICTIONS, conversion
 from fmkernels.sampling.diffusion import Diffusion, checked_diffusion, variance_at
 from fmkernels.sampling.guidance import Guidance, check_guidance
 from fmkernels.sampling.parts import partwise
+from fmkernels.sampling.settings import as_setting
 
 # A point in float32 or float64, and rounded as the model is given it. They may be one tensor.
 # Outside a solver's passes, each may be `Parts`.
@@ -111,6 +112,12 @@ class Field:
         if isinstance(guided, Affine):
             form = cf.plus(cf.plus((), guided, form), 1.0 - guided, cond)
         return Prediction(self.space, form, x, schedule)
+
+    def is_noisy(self, like: Tensor) -> Coefficient:
+        """A flag. A sample whose own σ is 0 is treated as it would be without diffusion."""
+        if isinstance(self.diffusion, Tensor):
+            return cf.sign(cf.absolute(as_setting("diffusion", self.diffusion, like)))
+        return 0.0 if self.diffusion is None else 1.0
 
     def variance(
         self, t: Coefficient, like: Tensor, schedule: Schedule | None = None

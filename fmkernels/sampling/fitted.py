@@ -174,10 +174,10 @@ def fitted_steps(times: Sequence[Any], weights: Sequence[Sequence[Any]]) -> list
     ]
 
 
-def weighted_outputs(weights: Sequence[Any], newest: Form, earlier: Sequence[Tensor]) -> Form:
-    """A step but for its first term. A weight of zero is a term too, so that plans are shared."""
-    gain, *others = [cf.coefficient_of(weight) for weight in weights[1:]]
-    return [*[(gain * c, y) for c, y in newest], *zip(others, earlier)]
+def next_state(weights: Sequence[Any], x: Tensor, newest: Form, earlier: Sequence[Tensor]) -> Form:
+    """A weight of zero on an output is a term too, so that steps share their plans."""
+    decay, gain, *others = [cf.coefficient_of(weight) for weight in weights]
+    return cf.plus([*[(gain * c, y) for c, y in newest], *zip(others, earlier)], decay, [(1.0, x)])
 
 
 @record_type
@@ -186,14 +186,13 @@ class Fitted(NamedTuple):
 
     space: str
 
-    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
         return step.times()[0]
 
     def advance(
         self, field: Field, step: Step, x: Tensor, prediction: Prediction, memory: Memory
     ) -> tuple[State, Memory, bool]:
         newest = prediction.to(self.space)
-        outputs = weighted_outputs(step.weights, newest, memory)
-        form = cf.plus(outputs, cf.coefficient_of(step.weights[0]), [(1.0, x)])
+        form = next_state(step.weights, x, newest, memory)
         state, saved, _ = field.write(x, form, not step.last, newest if step.held else None)
         return state, (saved, *memory)[: step.held], True

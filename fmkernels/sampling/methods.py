@@ -31,20 +31,19 @@ def fixed(solver: Solver) -> Callable[[Caller, Control, Tensor], Stepper]:
     return lambda caller, control, like: Stages(caller, solver)
 
 
-def _runge_kutta(
-    tableau: rk.Tableau, at_pole: rk.Tableau | None = None, sde: Solver | None = None
-) -> Method:
-    return Method(fixed(rk.RungeKutta(tableau, at_pole)), sde, calls=len(tableau.nodes))
+def _runge_kutta(*tableaus: rk.Tableau, takes_noise: bool = False) -> Method:
+    solver = rk.RungeKutta(*tableaus)
+    return Method(fixed(solver), solver if takes_noise else None, calls=len(tableaus[0].nodes))
 
 
 UNIPC = multistep.Multistep(corrects=True)
 
 # The second tableau replaces the first in a step that ends at a pole. It has no stage at the end,
-# and loses at most one order, which a single step may.
+# and loses at most one order, which a single step may. A third is for such a step of an SDE.
 METHODS = {
-    "euler": _runge_kutta(rk.EULER, sde=rk.RungeKutta(rk.EULER)),
+    "euler": _runge_kutta(rk.EULER, takes_noise=True),
     "midpoint": _runge_kutta(rk.MIDPOINT),
-    "heun": _runge_kutta(rk.HEUN, rk.MIDPOINT, rk.RungeKutta(rk.HEUN, rk.EULER)),
+    "heun": _runge_kutta(rk.HEUN, rk.MIDPOINT, rk.EULER, takes_noise=True),
     "heun3": _runge_kutta(rk.HEUN3),
     "rk4": _runge_kutta(rk.RK4, rk.RALSTON3),
     "rk38": _runge_kutta(rk.RK38, rk.RALSTON3),

@@ -36,7 +36,7 @@ class Multistep:
 
     corrects: bool
 
-    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
         return off_pole(step)
 
     def advance(

@@ -55,7 +55,8 @@ def gain(field: Field, t: Coefficient, like: Tensor) -> Coefficient:
     if field.diffusion is not None and not isinstance(field.diffusion, STEPWISE):
         total = total + 0.5 * _bounded(field.variance(t, like, s)) * size(field.predict, "score")
     for kind in (field.predict, *field.kinds):
-        total = total + _ROUNDING * (size(field.space, kind) + size(field.predict, kind))
+        weight = field.is_noisy(like) if kind == "score" and field.diffusion is not None else 1.0
+        total = total + _ROUNDING * weight * (size(field.space, kind) + size(field.predict, kind))
     return total + _ROUNDING * size(field.predict, field.space)
 
 

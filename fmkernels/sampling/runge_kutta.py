@@ -71,14 +71,15 @@ class RungeKutta:
 
     tableau: Tableau
     at_pole: Tableau | None = None  # for a step that ends at one
+    at_pole_with_noise: Tableau | None = None
 
-    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
-        return stage_time(self._tableau(step), step, max(len(memory) - 1, 0))
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
+        return stage_time(self._tableau(field, step, x), step, max(len(memory) - 1, 0))
 
     def advance(
         self, field: Field, step: Step, x: Tensor, prediction: Prediction, memory: Memory
     ) -> tuple[State, Memory, bool]:
-        tableau, (start, end) = self._tableau(step), step.times()
+        tableau, (start, end) = self._tableau(field, step, x), step.times()
         first_state, *saved = memory or (x,)
         size, stage, stages = end - start, len(saved), len(tableau.nodes)
         kick: Form = ()
@@ -98,10 +99,13 @@ class RungeKutta:
         state, saved = sums.write(field, slope, not step.last if finished else field.uses_schedule)
         return state, () if finished else (first_state, *saved), finished
 
-    def _tableau(self, step: Step) -> Tableau:
+    def _tableau(self, field: Field, step: Step, x: Tensor) -> Tableau:
         if self.at_pole is None:
             return self.tableau
-        return self.tableau.unless(step.poles()[1], self.at_pole)
+        at_pole = self.at_pole
+        if self.at_pole_with_noise is not None:
+            at_pole = at_pole.unless(field.is_noisy(x), self.at_pole_with_noise)
+        return self.tableau.unless(step.poles()[1], at_pole)
 
 
 def stage_time(tableau: Tableau, step: Step, stage: int) -> Coefficient:

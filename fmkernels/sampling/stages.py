@@ -68,7 +68,7 @@ class Step(NamedTuple):
 
 
 class Solver(Protocol):
-    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
         """When the model is called next. A run begins with an empty memory."""
 
     def advance(
@@ -186,7 +186,7 @@ def next_call(run: Run, step: Step, x: Tensor, memory: Memory) -> tuple[Tensor, 
     """The model's t, and whether guidance may apply there."""
     solver, field, shape = run.solver, first_part(run.field), run.time_shape
     x, memory = first_part(x), part(memory, 0)
-    t = solver.call_time(field, step, memory)
+    t = solver.call_time(field, step, x, memory)
     return store(x, Stored(t, field.exact_dtype, shape))[0], field.may_be_guided(t, x)
 
 
@@ -221,7 +221,7 @@ def _advance_part(
     running: Sequence[Tensor],
 ) -> tuple[State | None, Memory, Sequence[Tensor], bool]:
     running = list(running)
-    prediction = field.interpret(branches, x, solver.call_time(field, step, memory), running)
+    prediction = field.interpret(branches, x, solver.call_time(field, step, x, memory), running)
     state, memory, finished = solver.advance(field, step, exact, prediction, memory)
     return state, memory, tuple(running), finished
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fmkernels._forms import coefficients as cf
-from fmkernels._forms.coefficients import Coefficient, Form
+from fmkernels._forms.coefficients import Affine, Coefficient, Form
 from fmkernels._forms.lowering import Pass
 from fmkernels._forms.program import (
     DRAWN,
@@ -16,10 +16,10 @@ from fmkernels._forms.program import (
     Output,
 )
 from fmkernels._runtime.recorder import constant_type
-from fmkernels.checks import arithmetic_dtype
+from fmkernels.checks import arithmetic_dtype, check_number
 from fmkernels.noise import Noise
 from fmkernels.predictions import TOTAL_NOISE, total_noise_scale
-from fmkernels.sampling.diffusion import CPS, FlowGRPO
+from fmkernels.sampling.diffusion import CPS, STEPWISE, FlowGRPO
 from fmkernels.sampling.field import Field, Prediction, State
 from fmkernels.sampling.runge_kutta import off_pole
 from fmkernels.sampling.stages import Memory, Step
@@ -37,6 +37,8 @@ def step_law(
     rule, path, x = field.diffusion, field.path, prediction.x
     if rule is None:
         return cf.plus([(1.0, x)], dt, prediction.to("velocity")), 0.0
+    if isinstance(rule, STEPWISE) and not isinstance(t + dt, Affine):
+        check_number("t + dt", t + dt, -_LEAST_LEVEL, 1 + _LEAST_LEVEL)
     if isinstance(rule, CPS):
         level = path.noise_level(t + dt)
         then = field.schedule(path.noise_level(cf.less(_LEAST_LEVEL, level) * level), like)
@@ -87,7 +89,7 @@ def scoring_pass(
 class Transitions:
     """The solver for a diffusion that is defined step by step."""
 
-    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
         return off_pole(step)
 
     def advance(

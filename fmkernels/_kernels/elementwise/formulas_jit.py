@@ -14,6 +14,8 @@ def result(forms, FORMULA: tl.constexpr, RESULT: tl.constexpr, LEAD_DTYPE: tl.co
         return _scaled_error(forms, RESULT)
     elif FORMULA == "transition":
         return _transition(forms[0], forms[1], forms[2], forms[3], RESULT, LEAD_DTYPE)
+    elif FORMULA == "carry" and RESULT > 0:
+        return forms[3 + RESULT]
     elif FORMULA == "carry":
         return _carry(forms[0], forms[1], forms[2], forms[3], LEAD_DTYPE)
     else:

@@ -171,7 +171,12 @@ def _transition(forms: _Forms, result: int) -> Tensor:
 
 
 def _carry(forms: _Forms, result: int) -> Tensor:
-    """gain · x + rest, where x is the exact state wherever that rounds to the lead's value."""
+    """gain · x + rest, where x is the exact state wherever that rounds to the lead's value.
+
+    The other results are the last two forms as they are.
+    """
+    if result:
+        return forms.get(3 + result)
     rounded, exact, gain, rest = (forms.get(form) for form in range(4))
     # The gradient goes to the rounded state, which is the one that the caller sees.
     restored = rounded + (exact - rounded).detach()

@@ -73,15 +73,18 @@ class FusedScheduler:
 
     def _sigmas_of_step(self, index: int, sample: Tensor, earlier: int = 0) -> Sequence[Any]:
         """Those of `earlier` steps, then this step's two: numbers, unless reading would wait."""
+        self._check_unfinished(index)
         sigmas = self.sigmas
-        if index + 2 > sigmas.shape[0]:
-            raise IndexError("the scheduler has taken all its steps; call set_timesteps first")
         if is_readable(sigmas, sample):
             return sigmas.float().numpy()[index - earlier : index + 2].tolist()
         if not earlier:
             return sigmas[index], sigmas[index + 1]
         # Extrapolation takes differences of their logarithms.
         return sigmas[index - earlier : index + 2].to(time_dtype(sample)).unbind()
+
+    def _check_unfinished(self, index: int) -> None:
+        if index + 2 > self.sigmas.shape[0]:
+            raise IndexError("the scheduler has taken all its steps; call set_timesteps first")
 
     def _finish_step(self, index: int, exact: Tensor | None) -> None:
         is_last = index + 2 == self.sigmas.shape[0]

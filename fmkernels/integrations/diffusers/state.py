@@ -31,20 +31,15 @@ def write_step(
     if keeps_exact:
         outputs.append(Output(0, arithmetic_dtype(dtype)))
     count, forms = len(outputs), [held_form for held_form, _ in held]
-
-    if exact is None or (exact.shape, exact.device) != (sample.shape, sample.device):
-        outputs += [Output(1 + place, item[1]) for place, item in enumerate(held)]
-        written = list(evaluate(Pass("combine", sample, [form, *forms], outputs)))
-    else:
+    outputs += [Output(1 + place, item[1]) for place, item in enumerate(held)]
+    work = Pass("combine", sample, [form, *forms], outputs)
+    if exact is not None and (exact.shape, exact.device) == (sample.shape, sample.device):
         # The lead's dtype is the one that the state was rounded to.
         lead = sample if sample.dtype is dtype else model_output
         # To a kernel, a form without terms is 1.
         zero: Form = [(0.0, None)]
         gain = [(c, None) for c, source in form if source is sample] or zero
         rest = [(c, source) for c, source in form if source is not sample] or zero
-        carry: list[Form] = [[(1.0, sample)], [(1.0, exact)], gain, rest]
-        written = list(evaluate(Pass("carry", lead, carry, outputs)))
-        if held:  # "carry" has no second result
-            outputs = [Output(place, item[1]) for place, item in enumerate(held)]
-            written += evaluate(Pass("combine", sample, forms, outputs))
+        work = Pass("carry", lead, [[(1.0, sample)], [(1.0, exact)], gain, rest, *forms], outputs)
+    written = evaluate(work)
     return written[0], written[1] if keeps_exact else None, tuple(written[count:])

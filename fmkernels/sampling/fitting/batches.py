@@ -151,8 +151,8 @@ class _Observed(NamedTuple):
 
     solver: Solver
 
-    def call_time(self, field: Field, step: Step, memory: Memory) -> Coefficient:
-        return self.solver.call_time(field, step, memory[1:])
+    def call_time(self, field: Field, step: Step, x: Tensor, memory: Memory) -> Coefficient:
+        return self.solver.call_time(field, step, x, memory[1:])
 
     def advance(
         self, field: Field, step: Step, x: Tensor, prediction: Prediction, memory: Memory

@@ -18,6 +18,7 @@ GRIDS = (
     SwayGrid(),
     KarrasGrid(),
 )
+_LARGEST_WEIGHT = 1e4
 
 
 def settings(calls: int) -> Iterator[tuple[str, int, Grid]]:
@@ -56,7 +57,8 @@ def _as_weights(
     table = torch.cat(states)
     gains = table[1:, :1] / table[:-1, :1]
     rest = table[1:, 1:] - gains * table[:-1, 1:]
-    if len(times) != calls or not rest.isfinite().all():
+    # Weights are huge, or no numbers, where `space` has a pole at a call.
+    if len(times) != calls or not torch.cat([gains, rest], 1).abs().max() < _LARGEST_WEIGHT:
         return None
     negligible = 1e3 * torch.finfo(table.dtype).eps * table.abs().max().item()
     weights: list[list[float]] = []
