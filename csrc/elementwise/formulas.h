@@ -168,22 +168,30 @@ struct Transition : WithoutNotes {
   static FM_INLINE void apply(const Cursor& at, const Notes<T>&) {
     using V = Vec<T>;
     const Dtype dtype = at.pass.arrays[0].dtype;
-    const auto rounded = [dtype](V x) FM_LAMBDA { return round_to(dtype, x); };
-    const auto log_density = [](V end, V mean, V curvature, V peak) FM_LAMBDA {
-      return curvature * (end - mean) * (end - mean) + peak;
-    };
-    const Block<T> mean = at.form(kMean), point = at.form(kPoint);
+    const auto add = [](V a, V b) FM_LAMBDA { return a + b; };
+    const Block<T> mean = at.form(kMean);
+    Block<T> end;
     for (int k = 0; k < at.outputs; ++k) {
       const int result = at.results[k];
-      Block<T> value = result == kMeanItself ? mean : point;
-      if (result == kDrawn || result == kLogDensityOfDrawn) {
-        value = map<T>([](V a, V b) FM_LAMBDA { return a + b; }, mean, point);
+      if (result == kMeanItself) {
+        at.emit(k, mean);
+        continue;
       }
-      if (result == kLogDensityOfDrawn && dtype != kDtypeOf<T>) value = map<T>(rounded, value);
-      if (result >= kLogDensityOfDrawn) {
-        value = map<T>(log_density, value, mean, at.form(kCurvature), at.form(kPeak));
+      end = at.form(kPoint);
+      if (result == kDrawn) {
+        at.emit(k, add, mean, end);
+        continue;
       }
-      at.emit(k, value);
+      // Blocks are changed in place, which spills less than assigning to them.
+      if (result == kLogDensityOfDrawn) {
+        each_vector([&](int i) FM_LAMBDA {
+          end.vectors[i] = round_to(dtype, mean.vectors[i] + end.vectors[i]);
+        });
+      }
+      each_vector([&](int i) FM_LAMBDA { end.vectors[i] -= mean.vectors[i]; });
+      const auto log_density = [](V deviation, V curvature, V peak)
+                                   FM_LAMBDA { return curvature * deviation * deviation + peak; };
+      at.emit(k, log_density, end, at.form(kCurvature), at.form(kPeak));
     }
   }
 };
