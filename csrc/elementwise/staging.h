@@ -112,8 +112,7 @@ FM_INLINE double wide_sum(const T* values, int count) {
   double total = 0;
   int i = 0;
   for (; i + kAccumulators * kStep <= count; i += kAccumulators * kStep) {
-    for (int k = 0; k < kAccumulators; ++k)
-      partial[k] += read_vector<double>(values + i + k * kStep);
+    for (int k = 0; k < kAccumulators; ++k) partial[k] += load_as_doubles(values + i + k * kStep);
   }
   if (i > 0) {
     const Vec<double> lanes = (partial[0] + partial[1]) + (partial[2] + partial[3]);
