@@ -19,5 +19,6 @@ void bind_plans(py::module_& module);
 void bind_elementwise(py::module_& module);
 void bind_assignment(py::module_& module);
 void bind_posterior(py::module_& module);
+void bind_rows(py::module_& module);
 
 }  // namespace fm

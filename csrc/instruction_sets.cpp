@@ -3,8 +3,9 @@
 #include <atomic>
 #include <stdexcept>
 
-#define FM_ENTRY_POINTS(isa) \
-  isa::run_elementwise, isa::run_prelude, isa::solve_assignment, isa::run_posterior
+#define FM_ENTRY_POINTS(isa)                                                         \
+  isa::run_elementwise, isa::run_prelude, isa::solve_assignment, isa::run_posterior, \
+      isa::run_token_loss, isa::run_token_gradient, isa::run_categorical, isa::run_mixture
 
 namespace fm {
 namespace {

@@ -8,6 +8,7 @@
 #include "assignment/problem.h"
 #include "elementwise/pass.h"
 #include "posterior/problem.h"
+#include "rows/problem.h"
 
 namespace fm {
 
@@ -17,24 +18,18 @@ using RunPrelude = void(const Prelude&, char* const* buffers, const double* numb
 using SolveAssignment = double(const AssignmentProblem&);
 using RunPosterior = void(const PosteriorProblem&);
 
-namespace baseline {
-RunElementwise run_elementwise;
-RunPrelude run_prelude;
-SolveAssignment solve_assignment;
-RunPosterior run_posterior;
-}  // namespace baseline
-namespace avx2 {
-RunElementwise run_elementwise;
-RunPrelude run_prelude;
-SolveAssignment solve_assignment;
-RunPosterior run_posterior;
-}  // namespace avx2
-namespace avx512 {
-RunElementwise run_elementwise;
-RunPrelude run_prelude;
-SolveAssignment solve_assignment;
-RunPosterior run_posterior;
-}  // namespace avx512
+#define FM_DECLARE_ENTRY_POINTS(isa)                                        \
+  namespace isa {                                                           \
+  RunElementwise run_elementwise;                                           \
+  RunPrelude run_prelude;                                                   \
+  SolveAssignment solve_assignment;                                         \
+  RunPosterior run_posterior;                                               \
+  RunRows run_token_loss, run_token_gradient, run_categorical, run_mixture; \
+  }
+
+FM_DECLARE_ENTRY_POINTS(baseline)
+FM_DECLARE_ENTRY_POINTS(avx2)
+FM_DECLARE_ENTRY_POINTS(avx512)
 
 struct InstructionSet {
   const char* name;
@@ -42,6 +37,7 @@ struct InstructionSet {
   RunPrelude* run_prelude;
   SolveAssignment* solve_assignment;
   RunPosterior* run_posterior;
+  RunRows *run_token_loss, *run_token_gradient, *run_categorical, *run_mixture;
 };
 
 // Those that this processor runs, narrowest first.

@@ -6,6 +6,7 @@ PYBIND11_MODULE(_C, module) {
   fm::bind_elementwise(module);
   fm::bind_assignment(module);
   fm::bind_posterior(module);
+  fm::bind_rows(module);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& set : fm::supported_instruction_sets()) names.push_back(set.name);

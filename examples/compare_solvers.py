@@ -17,6 +17,8 @@ from fmkernels.bench.training import FreeModel
 from fmkernels.bench.workload import installed
 from fmkernels.sampling.methods import METHODS
 
+_CPU = torch.device("cpu")
+
 
 def plot_errors(model: VelocityMLP, x0: Tensor, path: Path) -> None:
     exact, calls = fm.sample(model, x0, steps=200, method="rk4"), 0
@@ -44,8 +46,10 @@ def plot_errors(model: VelocityMLP, x0: Tensor, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def median_times(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    lanes = {name: Lane(job, torch.device("cpu")) for name, job in jobs.items()}
+def median_times(
+    jobs: dict[str, Callable[[], object]], rounds: int, device: torch.device = _CPU
+) -> dict[str, float]:
+    lanes = {name: Lane(job, device) for name, job in jobs.items()}
     for lane in lanes.values():
         lane.warm_up()
     for _ in range(rounds):
@@ -54,8 +58,10 @@ def median_times(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str
     return {name: lane.median() for name, lane in lanes.items()}
 
 
-def print_times(title: str, jobs: dict[str, Callable[[], object]], rounds: int) -> None:
-    times = median_times(jobs, rounds).items()
+def print_times(
+    title: str, jobs: dict[str, Callable[[], object]], rounds: int, device: torch.device = _CPU
+) -> None:
+    times = median_times(jobs, rounds, device).items()
     print(title, *[f"  {name:24}{time * 1e3:8.2f} ms" for name, time in times], sep="\n")
 
 

@@ -85,3 +85,13 @@ def assign(
     costs: NDArray[Any], offsets: NDArray[Any], tolerance: float, threads: int
 ) -> tuple[NDArray[Any], NDArray[Any]]: ...
 def posterior(points: NDArray[Any], queries: NDArray[Any], threads: int) -> NDArray[Any]: ...
+def row_launcher(
+    kernel: str,
+    buffers: Buffers,
+    sizes: Sequence[int],
+    vocabulary: int,
+    arrays: Sequence[tuple[int, int, Sequence[int], int]],
+    options: Sequence[int],
+    count_threads: Callable[[], int],
+) -> Callable[..., tuple[Tensor, ...]]: ...
+def advise_fresh_pages(address: int, size: int) -> None: ...

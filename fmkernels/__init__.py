@@ -1,5 +1,6 @@
 """Fused kernels for flow matching, as drop-in PyTorch ops."""
 
+from fmkernels import discrete
 from fmkernels._runtime.context import use_backend
 from fmkernels.couplings import Coupling, EntropicOT, ExactOT
 from fmkernels.couplings.assignment import linear_assignment
@@ -89,6 +90,7 @@ __all__ = [
     "Weighting",
     "cfm_loss",
     "convert",
+    "discrete",
     "euler_step",
     "fit_solver",
     "guide",

@@ -107,7 +107,7 @@ def noise_like(
         full_shape, offset: Make this the shard that begins at `offset` in noise of `full_shape`.
     """
     check_data("x", x)
-    seed = _make_seed(x, seed, generator)
+    seed = make_seed(x, seed, generator)
     if full_shape is None and offset is None:
         return noise_of_seed(seed, x)
     if seed.ndim:
@@ -153,7 +153,7 @@ def _on_device(seed: Tensor, like: Tensor) -> Tensor:
     return seed.to(like.device, copy=True)
 
 
-def _make_seed(like: Tensor, seed: Seed | None, generator: torch.Generator | None) -> Tensor:
+def make_seed(like: Tensor, seed: Seed | None, generator: torch.Generator | None) -> Tensor:
     if seed is None:
         return draw_seed(like, generator)
     if generator is not None:

@@ -128,3 +128,15 @@ def assert_same_distribution(a, b):
     points = torch.cat([a, b])
     gap = torch.searchsorted(a, points).double() / len(a) - torch.searchsorted(b, points) / len(b)
     assert gap.abs().max() < 2.2 * math.sqrt(1 / len(a) + 1 / len(b))
+
+
+def assert_counts_follow(tokens, law):
+    """No count is over 4.5 standard deviations off, and a token without a chance never comes."""
+    counts, expected = torch.bincount(tokens, minlength=len(law)), len(tokens) * law.double()
+    assert not counts[law == 0].any()
+    assert ((counts - expected).abs() <= 4.5 * (expected * (1 - law)).abs().sqrt() + 2).all()
+
+
+def assert_same_counts(a, b):
+    a, b = (torch.bincount(x, minlength=int(max(a.max(), b.max())) + 1) for x in (a, b))
+    assert ((a - b).abs() <= 4.5 * (a + b).sqrt()).all()

@@ -1,3 +1,4 @@
+import re
 from copy import deepcopy
 
 import numpy as np
@@ -92,3 +93,24 @@ def test_the_recipe_for_reinforcement_learning_raises_the_reward():
     before, after = reward.main([])
     assert before < -2
     assert after > -1
+
+
+def test_the_text_example_learns_with_a_small_model(tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    from examples import text
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two", "three", *"abcdefghijklm"]
+    transformers.DistilBertTokenizer(
+        vocab={word: k for k, word in enumerate(words)}
+    ).save_pretrained(tmp_path)
+    config = transformers.DistilBertConfig(
+        vocab_size=len(words), n_layers=1, n_heads=2, dim=64, hidden_dim=32
+    )
+    transformers.DistilBertForMaskedLM(config).save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text("one two three " * 9)
+    options = ["--model", str(tmp_path), "--text", str(tmp_path / "text.txt"), "--length", "8"]
+    losses = text.main([*options, "--steps", "150", "--prompt", "a [MASK]", "--time"])
+    assert np.mean(losses[-30:]) < 0.75 * np.log(len(words))
+    assert re.search("filled in: a (one|two|three)\n", capsys.readouterr().out)
+    with pytest.raises(SystemExit, match="needs at least 62"):
+        text.main(options[:4])

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "instruction_sets.h"
-#include "simd/series.h"
+#include "simd/functions.h"
 
 namespace fm {
 namespace {
@@ -21,14 +21,7 @@ constexpr double kLargestExpandedTerm = 1024;
 // 2^x for x <= 0, but no less than is negligible.
 template <class T>
 FM_INLINE Vec<T> exp2(Vec<T> x) {
-  constexpr auto kSeries = power_of_two_series<std::is_same_v<T, float> ? 7 : 14>();
-  constexpr int kMantissaBits = std::numeric_limits<T>::digits - 1;
-  // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
-  constexpr T kRounder = T(3LL << (kMantissaBits - 1)) + std::numeric_limits<T>::max_exponent - 1;
-  using Bits = Vec<std::conditional_t<std::is_same_v<T, float>, uint32_t, uint64_t>>;
-  x = max(splat<Vec<T>>(kNegligible<T>), x);
-  const Vec<T> shifted = x + kRounder;
-  return polynomial(kSeries, x - (shifted - kRounder)) * (Vec<T>)((Bits)shifted << kMantissaBits);
+  return exp2_in_range(max(splat<Vec<T>>(kNegligible<T>), x));
 }
 
 template <class T, int Dims>

@@ -1,4 +1,4 @@
-// Elementary functions on vectors of doubles, to a few units in the last place.
+// Elementary functions on vectors, to a few units in the last place.
 #pragma once
 
 #include <limits>
@@ -7,6 +7,19 @@
 
 namespace fm {
 namespace {
+
+// 2^x, where that is a normal number.
+template <class V>
+FM_INLINE V exp2_in_range(V x) {
+  using T = Lane<V>;
+  constexpr auto kSeries = power_of_two_series<std::is_same_v<T, float> ? 7 : 14>();
+  constexpr int kMantissaBits = std::numeric_limits<T>::digits - 1;
+  // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
+  constexpr T kRounder = T(3LL << (kMantissaBits - 1)) + std::numeric_limits<T>::max_exponent - 1;
+  using Bits = Vec<std::conditional_t<std::is_same_v<T, float>, uint32_t, uint64_t>>;
+  const V shifted = x + kRounder;
+  return polynomial(kSeries, x - (shifted - kRounder)) * (V)((Bits)shifted << kMantissaBits);
+}
 
 struct VectorMath {
   using V = Vec<double>;

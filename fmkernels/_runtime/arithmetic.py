@@ -156,3 +156,7 @@ Real.register(Number)
 def as_float(value: Any) -> Any:
     """`float(value)`, which does not tie a plan to the value."""
     return value if isinstance(value, Number) else float(value)
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value.value if isinstance(value, Number) else value, (int, torch.SymInt))

@@ -25,6 +25,8 @@ def differentiable(call: Call, launch: Launch, lasting: bool) -> Launch:
     loose = set(kernel.coefficients(call.program)).difference(wanted)
     saved, held = [k for k in read if k not in loose], [k for k in read if k in loose]
     constant = kernel.constant_outputs(call.program)
+    if kernel.saves_constant_outputs:
+        saved += range(len(operands), len(operands) + constant)
     origin = Origin(
         kernel, call.program, call.backend, shapes, dtypes, wanted, saved, held, lasting
     )
@@ -43,9 +45,11 @@ class FusedOp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
         origin, launch, numbers, operands, constant = call
-        save_operands(ctx, origin, operands)
         ctx.call = origin, numbers
         outputs = launch(numbers, *operands)
+        if origin.kernel.saves_constant_outputs:
+            operands = (*operands, *outputs[-constant:])
+        save_operands(ctx, origin, operands)
         if len(outputs) > 1:
             ctx.set_materialize_grads(False)
         if constant:
@@ -91,7 +95,7 @@ def saved_operands(ctx: Any) -> tuple[Tensor, ...]:
 def operands_of(origin: Origin, saved: Sequence[Tensor]) -> list[Any]:
     """In their places, with None for those that were not kept."""
     by_place = dict(zip([*origin.saved, *origin.held], saved))
-    return [by_place.get(place) for place in range(len(origin.shapes))]
+    return [by_place.get(place) for place in range(max([len(origin.shapes) - 1, *by_place]) + 1)]
 
 
 def gradients(
@@ -108,7 +112,9 @@ def gradients(
     rule: Any = origin.kernel.gradients
     found = rule(origin, numbers, operands, upstream)
     if found is None:
-        call = Call(origin.kernel, origin.program, numbers, operands, origin.backend)
+        call = Call(
+            origin.kernel, origin.program, numbers, operands[: len(origin.shapes)], origin.backend
+        )
         found = _through_reference(call, origin.wanted, upstream)
     return [found.get(place) for place in origin.wanted]
 

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 _SIZES = (1, 2, 3, 4, 7, 16, 20, 33, 64, 130, 601, 2500)
@@ -33,3 +34,12 @@ def random_layout(rng: random.Random, values: Tensor) -> Tensor:
 
 def random_leading_shape(rng: random.Random, shape: Sequence[int]) -> Sequence[int]:
     return rng.choice([[], shape[:1], shape[:2], [rng.choice([1, size]) for size in shape]])
+
+
+def random_logits(rng: random.Random, most: int) -> Tensor:
+    """In any float dtype and layout. Some are −∞, but never the first of a row."""
+    size = rng.choice([size for size in _SIZES if size <= most])
+    logits = torch.randn(*random_shape(rng, min(most // size, 70)), size) * rng.choice([0.1, 3, 12])
+    logits[..., 1:].masked_fill_(torch.rand_like(logits[..., 1:]) < rng.choice([0, 0.3]), -math.inf)
+    dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16, torch.float64])
+    return random_layout(rng, logits.to(dtype))

@@ -32,6 +32,7 @@ class Kernel:
         saves: Of a call and the operands that want gradients, the operands that those read.
         coefficients: The values of a program that depend on whether a plan or torch derived them.
         constant_outputs: How many of a program's last outputs have no derivative.
+        saves_constant_outputs: `gradients` gets those too, after the operands.
         own_autograd: May give a cheaper differentiable launch for (origin, operands).
         tangents: From a call and its operands' tangents, its outputs and theirs, or None.
         prepare_reference: Does with kernels whatever part of a call no transform touches.
@@ -51,6 +52,7 @@ class Kernel:
     saves: Callable[[Call, Sequence[int]], Sequence[int] | None] = lambda call, wanted: None
     coefficients: Callable[[Any], Iterable[int]] = lambda program: ()
     constant_outputs: Callable[[Any], int] = lambda program: 0
+    saves_constant_outputs: bool = False
     own_autograd: Callable[[Origin, Sequence[Tensor]], Launch | None] | None = None
     tangents: Callable[[Call, Tangents], tuple[Sequence[Tensor], Tangents] | None] | None = None
     prepare_reference: Callable[[Call], Call] = lambda call: call

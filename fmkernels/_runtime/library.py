@@ -15,7 +15,7 @@ from fmkernels._runtime.plans import run_planned
 from fmkernels._runtime.recorder import constant_type
 from fmkernels._runtime.torch_private import below_autograd, is_transformed
 
-Routine = TypeVar("Routine", bound=Callable[..., Tensor])
+Routine = TypeVar("Routine", bound=Callable[..., Any])
 
 KERNELS: list[Kernel] = []
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bool, torch.int64)
@@ -40,7 +40,7 @@ def declare(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def host_routine(name: str, fake: Callable[..., Tensor]) -> Callable[[Routine], Routine]:
+def host_routine(name: str, fake: Callable[..., Any]) -> Callable[[Routine], Routine]:
     """Hides from compilers a function without gradients whose control flow reads its data."""
 
     def register(routine: Routine) -> Routine:
@@ -49,7 +49,7 @@ def host_routine(name: str, fake: Callable[..., Tensor]) -> Callable[[Routine], 
         op = getattr(torch.ops.fmkernels, name).default
 
         @wraps(routine)
-        def call(*arguments: Any) -> Tensor:
+        def call(*arguments: Any) -> Any:
             plain = is_plain([x for x in arguments if isinstance(x, Tensor)])
             return routine(*arguments) if plain else op(*arguments)
 

@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from fmkernels.bench import adapters, couplings, single_ops, solvers, training, transitions
+from fmkernels.bench import (
+    adapters,
+    couplings,
+    discrete,
+    single_ops,
+    solvers,
+    training,
+    transitions,
+)
 from fmkernels.bench.recipes import RECIPES
 from fmkernels.bench.workload import LAYOUTS, Case, Workload, installed
 
@@ -15,6 +23,7 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     **single_ops.WORKLOADS,
     **solvers.WORKLOADS,
     **transitions.WORKLOADS,
+    **discrete.WORKLOADS,
     **couplings.WORKLOADS,
     **adapters.WORKLOADS,
 }
@@ -31,6 +40,7 @@ _CORE_SHAPES = [
     (2, 16, 21, 60, 104),
 ]
 _SMALL_SHAPES = [(10, 10), (256, 2), (32, 7, 13), (8, 4, 16, 16), (5000, 2)]
+_VOCABULARIES = (33, 1024, 50257, 150000)
 _PAIRED = (256, 1024, 4096)
 _SOLVER_SHAPES = [(1024, 2), (1, 4096, 64), (8, 4096, 64)]
 
@@ -51,6 +61,7 @@ PRESETS: dict[str, list[Case]] = {
     "gpu": [
         *grid(["train", "guided-euler"], [(16, 16, 128, 128)], _USUAL_DTYPES[::-1]),
         *grid(["guided-euler", "train"], [(128, 16, 128, 128), (256, 2), (256, 4, 32, 32)]),
+        *grid(["token-kl", "categorical"], [(8, 1024, 50257)], _USUAL_DTYPES[1:]),
         *grid(["train-given", "train-cosine", "sample-unipc"], [(256, 4, 32, 32)]),
         Case("train", (16, 16, 128, 128), "bfloat16", layout="channels_last"),
         Case("train", (40000, 100), "bfloat16"),
@@ -61,6 +72,14 @@ PRESETS: dict[str, list[Case]] = {
     ],
     "solvers": grid(solvers.WORKLOADS, _SOLVER_SHAPES),
     "transitions": grid(transitions.WORKLOADS, [(256, 2), (16, 16, 64, 64), (4, 16, 21, 60, 52)]),
+    "discrete": [
+        *grid(discrete.ON_LOGITS, [(8, 128, size) for size in _VOCABULARIES], DTYPES[:1]),
+        *grid(discrete.ON_LOGITS, [(8, 128, 50257)], DTYPES[1:2]),
+    ],
+    "discrete-jobs": [
+        *grid(["tokens-train-kl", "tokens-train-masked"], [(8, 128, 50257)], DTYPES[:1]),
+        *grid(["tokens-sample-logits", "tokens-sample"], [(2, 128, 50257)], DTYPES[:1]),
+    ],
     "couplings": [
         *grid(["assignment"], [(n, d) for d in (2, 3072) for n in _PAIRED], DTYPES[:1]),
         *grid(["ot-pairing"], [(n, d) for d in (2, 64, 3072) for n in _PAIRED], DTYPES[:1]),
@@ -76,7 +95,17 @@ PRESETS: dict[str, list[Case]] = {
 }
 
 
-PUBLISHED = ("core", "small", "recipes", "solvers", "transitions", "couplings", "adapters")
+PUBLISHED = (
+    "core",
+    "small",
+    "recipes",
+    "solvers",
+    "transitions",
+    "discrete",
+    "discrete-jobs",
+    "couplings",
+    "adapters",
+)
 
 
 def sweep(count: int, seed: int, most_elements: int = 10**8, ops: Sequence[str] = ()) -> list[Case]:
@@ -114,6 +143,8 @@ def check_case(case: Case) -> None:
         raise ValueError(f"{case.op} needs a shape with {len(recipe.shape)} axes")
     if case.op == "recipe-flux" and (case.shape[2] % 2 or case.shape[3] % 2):
         raise ValueError(f"{case.op} needs an even height and width")
+    if case.op in discrete.WORKLOADS and len(case.shape) != 3:
+        raise ValueError(f"{case.op} needs a shape of batch, length and vocabulary")
     if case.op in transitions.WORKLOADS and len(case.shape) < 2:
         raise ValueError(f"{case.op} needs a shape with at least two axes")
     if case.op.startswith("cfg-rescale") and math.prod(case.shape[1:]) < 2:

@@ -55,7 +55,7 @@ def integrate(
     """`x0` and the result are tensors or `Parts`. The callback sees them in `structure`."""
     state = (each_part(Tensor.clone, x0),) * 2  # a copy, since the model may keep what it is given
     states, following = [x0], [*steps[1:], None]
-    for index in _with_progress_bar(len(steps)) if progress else range(len(steps)):
+    for index in with_progress_bar(len(steps)) if progress else range(len(steps)):
         step = steps[index]
         if index >= idle_steps:
             before = None if step.moving is None else state[0]
@@ -77,7 +77,7 @@ def _stacked(*states: Tensor) -> Tensor:
     return torch.stack(states)
 
 
-def _with_progress_bar(count: int) -> Sequence[int]:
+def with_progress_bar(count: int) -> Sequence[int]:
     from tqdm.auto import trange  # slow to import, and seldom wanted
 
     return trange(count, desc="sampling", unit="step")

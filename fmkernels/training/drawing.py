@@ -91,7 +91,7 @@ def _interpolate(
     keeps_target = is_worth_storing(target, x1) and not _is_learned(point)
     if keeps_target:
         outputs.append((target, torch.float32))
-    stored.append(Stored(point.time, arithmetic_dtype(x1.dtype), _model_time_shape(t, x1)))
+    stored.append(Stored(point.time, arithmetic_dtype(x1.dtype), model_time_shape(t, x1)))
     x_t, *others, model_time = evaluate(combination(x1, outputs, stored))
     return (
         x_t,
@@ -117,7 +117,7 @@ def _is_learned(point: PathPoint) -> bool:
     return any([isinstance(x, Tensor) and x.requires_grad for x in values])  # noqa: C419
 
 
-def _model_time_shape(t: float | Tensor, x1: Tensor) -> Sequence[int]:
+def model_time_shape(t: float | Tensor, x1: Tensor) -> Sequence[int]:
     if isinstance(t, Tensor) and (t.numel() != 1 or t.ndim == 2 < x1.ndim):
         return t.shape
     return x1.shape[:1]

@@ -127,10 +127,10 @@ def path_loss(
     if isinstance(weighting, Weighting):
         weight = weighting.weight(inputs.path.noise_level(point.time), point.schedule, space)
     else:
-        weight = _as_weight(weighting, inputs.x1)
+        weight = as_weight(weighting, inputs.x1)
     residual = point.error(pred, predict, space, scoring.floor, kept_target)
     # At most one tensor of this size is held for the backward pass.
-    return _loss(pred, residual, weight, scoring, inputs.x1.dtype, kept_target is not None)
+    return reduced(pred, residual, weight, scoring, inputs.x1.dtype, kept_target is not None)
 
 
 def _has_learned_time(inputs: PathInputs) -> bool:
@@ -162,10 +162,10 @@ def _regression_loss(pred: Tensor, target: Tensor, scoring: Scoring) -> Tensor:
     check_data("pred", pred)
     check_data_like("target", target, "pred", pred)
     residual = ((1.0, pred), (-1.0, target))
-    return _loss(pred, residual, _as_weight(scoring.weight, pred), scoring, target.dtype, False)
+    return reduced(pred, residual, as_weight(scoring.weight, pred), scoring, target.dtype, False)
 
 
-def _loss(
+def reduced(
     pred: Tensor,
     residual: Form,
     weight: Coefficient,
@@ -228,7 +228,7 @@ def _size_from(tensor: Tensor, axis: int) -> int:
     return max(math.prod(tensor.shape[axis:]), 1)
 
 
-def _as_weight(weight: Any, like: Tensor) -> Coefficient:
+def as_weight(weight: Any, like: Tensor) -> Coefficient:
     if weight is None:
         return 1.0
     if isinstance(weight, Weighting):

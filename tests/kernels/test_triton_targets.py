@@ -34,6 +34,9 @@ def test_kernels_compile_to_wide_accesses_without_spills(target):
         assert kernel["wide_accesses"] >= 2
         assert kernel["narrow_accesses"] <= 4
         assert kernel["shared_bytes"] <= 32
+    # Rows of an odd length are read and written in whole pieces too.
+    losses = [kernel for kernel in reports["tokens"] if kernel["name"].startswith("token_")]
+    assert [kernel["wide_accesses"] >= 2 for kernel in losses] == [True, True]
     if target == "sm_90":
         noisy = {"drawn float32": 2**15, "drawn bfloat16": 2**15, "cosine": 2**15}
         noisy |= {"channels_last": 2**17}

@@ -16,8 +16,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fmkernels as fm
+from fmkernels._kernels.categorical.kernel_jit import categorical
 from fmkernels._kernels.elementwise.kernels_jit import finish_sums, fused_pass
+from fmkernels._kernels.mixture.kernel_jit import mixture
 from fmkernels._kernels.posterior.kernel_jit import posterior
+from fmkernels._kernels.token_loss.kernels_jit import token_gradient, token_loss
 from fmkernels._runtime import triton_launch
 from fmkernels.bench.machine_code import machine_code
 
@@ -85,6 +88,18 @@ def beyond_int32():
     fm.regression_loss(x, x, penalty="absolute")
 
 
+def tokens(dtype=torch.bfloat16, size=50257, **options):
+    batch = fm.discrete.sample_path(torch.zeros(4, 16, dtype=torch.int64), fm.discrete.Masked(3))
+    logits = torch.empty(4, 16, size, dtype=dtype, requires_grad=True)
+    batch.loss(logits).backward()
+    fm.discrete.sample(lambda x, t: logits, batch.x_t, fm.discrete.Masked(3), steps=1, **options)
+
+
+def transition():
+    x, t = torch.empty(8, 4096, dtype=torch.bfloat16), torch.rand(8)
+    fm.sde_transition(x, x, t, t, diffusion=fm.FlowGRPO(0.7), noise=fm.noise_like(x, seed=[0] * 8))
+
+
 def other_sizes():
     """Differs from "drawn float32" and "step float32" in batch size and numbers alone."""
     for batch in (3, 16, 100):
@@ -102,6 +117,8 @@ CASES = {
     "beyond int32": beyond_int32,
     "posterior 2": lambda: fm.MarginalField(torch.rand(50, 2))(torch.rand(9, 2), 0.5),
     "posterior 8": lambda: fm.MarginalField(torch.rand(50, 8))(torch.rand(9, 8), 0.5),
+    "tokens": tokens,
+    "transition": transition,
     "other sizes": other_sizes,
     "cosine": lambda: noisy((8, 4096), path=fm.Cosine(), t=fm.LogitNormal()),
     "channels_last": lambda: noisy((8, 16, 32, 32), channels_last=True),
@@ -110,6 +127,7 @@ CASES = {
 SM_90_CASES = {
     **{f"rows of {n}": lambda n=n: noisy((2**20 // n, n)) for n in (4, 100, 784, 2052)},
     "times on device": times_on_device,
+    "few tokens": lambda: tokens(torch.float32, 33, order="entropy"),
 }
 
 
@@ -135,7 +153,8 @@ def report(target):
 
 def spills(launch):
     grid, pointers, misaligned, test = launch
-    kernels = {kernel.fn.__name__: kernel for kernel in (fused_pass, finish_sums, posterior)}
+    every = fused_pass, finish_sums, posterior, token_loss, token_gradient, categorical, mixture
+    kernels = {kernel.fn.__name__: kernel for kernel in every}
     grid = replace(grid, kernel=kernels[grid.kernel])
     compiled = triton_launch.compile_grid(grid, pointers, misaligned)
     return compiled.hash, machine_code(compiled), test

@@ -59,6 +59,36 @@ def gradients_are_those_of_the_joined_batch(parallel, mesh, folder):
         assert_near(whole(mine.grad), expected.grad)
 
 
+class TiedHead(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.body = torch.nn.Embedding(12, 8), torch.nn.Linear(8, 8)
+        self.head = torch.nn.Linear(8, 12)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, x):
+        hidden = self.body(self.embedding(x)).tanh()
+        return fm.discrete.Projection(hidden, self.head.weight, self.head.bias)
+
+
+@check("ddp", "fsdp", "fsdp, with a head that is never called")
+def a_projection_gives_the_gradients_of_the_joined_batch(parallel, mesh, folder):
+    alone, x1, t = TiedHead(), torch.randint(11, (4, 6)), torch.rand(4)
+    if "never" in parallel:
+        alone.head.weight = torch.nn.Parameter(alone.head.weight.detach().clone())
+    model, mine = deepcopy(alone), slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
+    if "never" in parallel:
+        fully_shard(model.head, mesh=mesh)
+    model = DistributedDataParallel(model) if parallel == "ddp" else fully_shard(model, mesh=mesh)
+    for objective in ("masked", "kl"):
+        x_t = fm.discrete.sample_path(x1, fm.discrete.Masked(11), t=t).x_t
+        fm.discrete.loss(alone(x_t).materialize(), x1, x_t, t, objective=objective).backward()
+        own = x1[mine], x_t[mine], t[mine]
+        fm.discrete.loss(model(own[1]), *own, objective=objective).backward()
+        for found, expected in zip(model.parameters(), alone.parameters(), strict=True):
+            assert_near(whole(found.grad), expected.grad, 1e-5)
+
+
 @check()
 def ranks_get_independent_noise_from_one_seed(_, mesh, folder):
     x = torch.empty(1, 40_000)

@@ -29,7 +29,7 @@ def normal_runs(
 
 @triton.jit
 def _four(seed, counter, DTYPE: tl.constexpr):
-    word0, word1, word2, word3 = _philox(seed, counter)
+    word0, word1, word2, word3 = philox(seed, counter, 0, 0)
     value0, value1 = _box_muller(word0, word1, DTYPE)
     value2, value3 = _box_muller(word2, word3, DTYPE)
     return value0, value1, value2, value3
@@ -38,7 +38,7 @@ def _four(seed, counter, DTYPE: tl.constexpr):
 @triton.jit
 def normal_at(seed, index, DTYPE: tl.constexpr):
     """The value at each int64 `index`, for four times the work."""
-    word0, word1, word2, word3 = _philox(seed, index >> 2)
+    word0, word1, word2, word3 = philox(seed, index >> 2, 0, 0)
     second = (index & 2) != 0
     even, odd = _box_muller(tl.where(second, word2, word0), tl.where(second, word3, word1), DTYPE)
     return tl.where((index & 1) == 0, even, odd)
@@ -57,11 +57,15 @@ def _box_muller(radius_word, angle_word, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _philox(seed, counter):
-    """`tl.philox` with one wide product in place of each high and low pair."""
+def philox(seed, counter, third, fourth):
+    """`tl.philox` with one wide product in place of each high and low pair.
+
+    The int64 `counter` gives the first two words.
+    """
     key0, key1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
     word0, word1 = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
-    word2, word3 = tl.zeros_like(word0), tl.zeros_like(word0)
+    word2 = tl.zeros_like(word0) + tl.cast(third, tl.uint32)
+    word3 = tl.zeros_like(word0) + tl.cast(fourth, tl.uint32)
     for _ in tl.static_range(10):
         product0, product1 = word0.to(tl.uint64) * 0xD2511F53, word2.to(tl.uint64) * 0xCD9E8D57
         word0, word1 = (product1 >> 32).to(tl.uint32) ^ word1 ^ key0, product1.to(tl.uint32)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fmkernels._forms.program import ABSENT, FORMULAS, MAX_FORMS, RESULT_COUNTS, Program
 from fmkernels._kernels.elementwise.layout import value_shapes
-from fmkernels._runtime.arithmetic import OPERATIONS, Number
+from fmkernels._runtime.arithmetic import OPERATIONS, is_integer
 from fmkernels._runtime.kernel import Call, require
 from fmkernels._runtime.library import DTYPES
 
@@ -25,8 +25,7 @@ def check(call: Call) -> None:
         "numbers does not match the program",
     )
     for index in call.numbers[program.divisor_place + 1 :][: len(program.noises)]:
-        value = index.value if isinstance(index, Number) else index
-        require(type(value) is int, "the first index of noise must be an integer")
+        require(is_integer(index), "the first index of noise must be an integer")
     _check_values(program, operands)
 
     forms = [term.form for term in program.terms]

@@ -1,8 +1,14 @@
-"""The continuous Euclidean interface of Meta's flow_matching under its own names, on the fused ops.
+"""The Euclidean and discrete parts of Meta's flow_matching under their names, on the fused ops.
 
 It follows that library's documented behaviour, and neither needs nor contains any of it.
 """
 
+from fmkernels.integrations.flow_matching.discrete import (
+    DiscretePathSample,
+    MixtureDiscreteEulerSolver,
+    MixtureDiscreteProbPath,
+    MixturePathGeneralizedKL,
+)
 from fmkernels.integrations.flow_matching.paths import (
     AffineProbPath,
     CondOTProbPath,
@@ -20,6 +26,12 @@ from fmkernels.integrations.flow_matching.schedulers import (
     VPScheduler,
 )
 from fmkernels.integrations.flow_matching.solver import ODESolver, Solver
+from fmkernels.integrations.flow_matching.utils import (
+    categorical,
+    expand_tensor_like,
+    gradient,
+    unsqueeze_to_match,
+)
 from fmkernels.integrations.flow_matching.wrappers import ModelWrapper, ScheduleTransformedModel
 
 __all__ = [
@@ -28,7 +40,11 @@ __all__ = [
     "CondOTScheduler",
     "ConvexScheduler",
     "CosineScheduler",
+    "DiscretePathSample",
     "LinearVPScheduler",
+    "MixtureDiscreteEulerSolver",
+    "MixtureDiscreteProbPath",
+    "MixturePathGeneralizedKL",
     "ModelWrapper",
     "ODESolver",
     "PathSample",
@@ -39,4 +55,8 @@ __all__ = [
     "SchedulerOutput",
     "Solver",
     "VPScheduler",
+    "categorical",
+    "expand_tensor_like",
+    "gradient",
+    "unsqueeze_to_match",
 ]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class PathSample:
 
 class ProbPath(ABC):
     @abstractmethod
-    def sample(self, x_0: Tensor, x_1: Tensor, t: Tensor) -> PathSample: ...
+    def sample(self, x_0: Tensor, x_1: Tensor, t: Tensor) -> Any: ...
 
     def assert_sample_shape(self, x_0: Tensor, x_1: Tensor, t: Tensor) -> None:
         if t.ndim != 1 or not t.shape[0] == x_0.shape[0] == x_1.shape[0]:

@@ -25,7 +25,7 @@ _METHODS = {
     "scipy_solver": "dopri5",
     **dict.fromkeys(["explicit_adams", "implicit_adams", "fixed_adams"], "rk38"),
 }
-_FORWARDS, _BACKWARDS = torch.tensor([0.0, 1.0]), torch.tensor([1.0, 0.0])
+FORWARDS, _BACKWARDS = torch.tensor([0.0, 1.0]), torch.tensor([1.0, 0.0])
 _MOST_ADAPTIVE_STEPS = 100_000
 
 
@@ -48,7 +48,7 @@ class ODESolver(Solver):
         method: str = "euler",
         atol: float = 1e-5,
         rtol: float = 1e-5,
-        time_grid: Tensor = _FORWARDS,
+        time_grid: Tensor = FORWARDS,
         return_intermediates: bool = False,
         enable_grad: bool = False,
         **model_extras: Any,
@@ -113,7 +113,7 @@ def _options(
     learned = enable_grad and time_grid.requires_grad
     times: Any = time_grid if learned else time_grid.detach().cpu()
     if step_size is not None and _METHODS[method] != "dopri5":
-        times = _even_steps(time_grid, step_size)
+        times = even_steps(time_grid, step_size)
         if learned:  # all but the last time move with the first
             first = time_grid[0]
             times = torch.cat(
@@ -129,7 +129,7 @@ def _options(
     }
 
 
-def _even_steps(time_grid: Tensor, step_size: Any) -> list[float]:
+def even_steps(time_grid: Tensor, step_size: Any) -> list[float]:
     """From the first time to the last, with a shorter step at the end where one is left."""
     step_size = step_size.item() if isinstance(step_size, Tensor) else step_size
     check_number("step_size", step_size, above=0)
