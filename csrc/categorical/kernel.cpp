@@ -137,21 +137,33 @@ class Drawer {
   // The token at which the running sum of the weights passes `mass`. Rounding errs towards the last
   // token that has weight, and within a block only by a share of each weight.
   int64_t invert(double mass) const {
-    int64_t block = 0;
-    double rest = 0;
-    for (int64_t k = 0; k * kBlock < size_ && mass >= 0; mass -= block_sums_[k++]) {
-      if (block_sums_[k] > 0) block = k, rest = mass;
-    }
+    const int64_t block = last_reached(block_sums_, (size_ + kBlock - 1) / kBlock, mass);
     const T* first = weights_ + block * kBlock;
     const int count = std::min<int64_t>(kBlock, size_ - block * kBlock);
-    double exact = 0;
-    for (int i = 0; i < count; i += kLanes<double>) {
-      exact += spread_sum(load_as_doubles(first + i))[0];
+    // The same search over the block's vectors, and then over one's lanes, with no branch to miss.
+    constexpr int kStep = kLanes<double>;
+    double sums[kBlock / kStep], exact = 0;
+    const int vectors = (count + kStep - 1) / kStep;
+    for (int k = 0; k < vectors; ++k) {
+      exact += sums[k] = spread_sum(load_as_doubles(first + k * kStep))[0];
     }
-    rest *= exact / block_sums_[block];
-    int token = 0;
-    for (int i = 0; i < count && rest >= 0; rest -= first[i++]) token = first[i] > 0 ? i : token;
-    return block * kBlock + token;
+    mass *= exact / block_sums_[block];
+    const int vector = last_reached(sums, vectors, mass);
+    return block * kBlock + vector * kStep + last_reached(first + vector * kStep, kStep, mass);
+  }
+
+  // The last of the parts with weight that `mass` reaches. It becomes what is left for that part.
+  template <class Part>
+  FM_INLINE static int64_t last_reached(const Part* parts, int64_t count, double& mass) {
+    int64_t last = 0;
+    double left = mass;
+    for (int64_t k = 0; k < count; left -= parts[k++]) {
+      const int64_t reached = -int64_t((left >= 0) & (parts[k] > 0));
+      const int64_t bits = load<int64_t>(&mass), own = load<int64_t>(&left);
+      last ^= (last ^ k) & reached;
+      store(&mass, bits ^ ((bits ^ own) & reached));
+    }
+    return last;
   }
 
   // Clears the weights outside the top k and then the top p, and returns the sum of the others.

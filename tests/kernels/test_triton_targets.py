@@ -30,9 +30,10 @@ def test_kernels_compile_to_wide_accesses_without_spills(target):
         for name in MAIN_CASES
     }
     for kernel in (kernel for case in passes.values() for kernel in case):
-        # The narrow ones are a seed, and times, an upstream gradient or a partial sum.
+        # The narrow ones are a seed, and times, an upstream gradient or a partial sum. Triton
+        # 3.6 loads the times twice.
         assert kernel["wide_accesses"] >= 2
-        assert kernel["narrow_accesses"] <= 4
+        assert kernel["narrow_accesses"] <= 5
         assert kernel["shared_bytes"] <= 32
     # Rows of an odd length are read and written in whole pieces too.
     losses = [kernel for kernel in reports["tokens"] if kernel["name"].startswith("token_")]

@@ -35,10 +35,10 @@ def token_loss(
     row = arrays[LOGITS] + offsets[LOGITS]
     start, head, body, edge, in_edge = _split(offsets[LOGITS], sizes[1], LAYOUT)
 
-    x = tl.load(row + edge * step, counts & in_edge, -float("inf")).to(DTYPE)
+    rim = tl.load(row + edge * step, counts & in_edge, -float("inf")).to(DTYPE)
     # Finite, so that a piece without a finite logit adds nothing.
-    peak = tl.maximum(tl.max(x, 1)[:, None], -3e38)
-    others = tl.sum(tl.where(edge == data, 0, tl.exp(x - peak)), 1)[:, None]
+    peak = tl.maximum(tl.max(rim, 1)[:, None], -3e38)
+    others = tl.sum(tl.where(edge == data, 0, tl.exp(rim - peak)), 1)[:, None]
     lanes = tl.zeros((ROWS, COLUMNS), DTYPE)
     first, end = tl.zeros((), tl.int32), tl.max(tl.where(counts, body, 0))
     place = (data - head).to(tl.int32)
@@ -100,8 +100,8 @@ def token_gradient(
     # The gradient may be written over the logits, which other threads have just read.
     tl.debug_barrier()
 
-    x = tl.load(row + edge * step, counts & in_edge, -float("inf")).to(DTYPE)
-    _store_slopes(out + edge, x, edge == data, edge == state, slopes, inside & in_edge)
+    rim = tl.load(row + edge * step, counts & in_edge, -float("inf")).to(DTYPE)
+    _store_slopes(out + edge, rim, edge == data, edge == state, slopes, inside & in_edge)
     to = arrays[GRADIENT] + (start if LAYOUT == "as the gradient" else offsets[GRADIENT] + head)
     data, state = (data - head).to(tl.int32), (state - head).to(tl.int32)
     first, end = tl.zeros((), tl.int32), tl.max(body)
