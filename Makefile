@@ -57,6 +57,7 @@ sanitize: .venv/dev
 		../../$(BIN)/python -m pytest --quiet --capture=sys -k 'not triton and not reference' \
 		tests/kernels tests/runtime/test_plans.py tests/couplings/test_assignment.py \
 		tests/training/test_interpolation.py tests/training/test_losses.py \
+		tests/discrete/test_draws.py tests/sampling/test_requests.py tests/sampling/test_transitions.py \
 		tests/test_noise.py tests/test_checks.py tests/test_marginal_field.py
 
 install-check: .venv/dev

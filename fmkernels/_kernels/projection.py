@@ -223,7 +223,7 @@ class _ProjectedLosses(torch.autograd.Function):
             )[1:]
         else:
             shares, *gradients = ctx.early
-            scale = (upstream * shares).sum() / (shares * shares).sum().clamp_min(1e-37)
+            scale = (upstream * shares.sign()).sum() / shares.abs().sum().clamp_min(1e-37)
             if is_compiling():
                 gradients = [x * scale for x in gradients]
             else:  # they are handed over once: whoever receives a gradient may write into it

@@ -25,9 +25,12 @@ OPS = (
     *("sample-euler", "sample-rk4", "sample-dpmpp", "sample-unipc", "sample-sde"),
     *("torchcfm-matcher", "flow_matching-path", "flow_matching-convert", "diffusers-scheduler"),
     *("diffusers-unipc", "diffusers-dpm", "sde-transition", "sde-score+backward"),
-    "marginal-field",
+    *("token-kl", "categorical", "marginal-field"),
 )
 _TINY, _LARGE = (256, 2), (256, 4, 32, 32)
+_OTHER_SHAPES = {
+"marginal-field": (_TINY, _TINY), **dict.fromkeys(["token-kl", "categorical"], ((2, 8, 33), (2, 8, 50257))),
+}
 _THREADS_PER_WARP = 32
 # Ops that allocate or make views launch nothing. Autograd's own `ones_like` is in every step alike.
 _FREE = {
@@ -54,7 +57,7 @@ def _on_triton(run: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _host_times(op: str, seconds: float) -> list[str]:
-    contestants = cases.WORKLOADS[op](Case(op, _TINY)).contestants
+    contestants = cases.WORKLOADS[op](Case(op, _OTHER_SHAPES.get(op, [_TINY])[0])).contestants
     ours, cpu = Lane(contestants[OURS], torch.device("cpu")), torch.device("cpu")
     eager = Lane(contestants["eager"], cpu) if "eager" in contestants else None
     _on_triton(ours.warm_up)()
@@ -90,7 +93,7 @@ def _copies(event: Any) -> bool:
 def _device_costs(op: str, launches: Any) -> list[str]:
     from fmkernels._runtime import triton_launch
 
-    shape = _TINY if op == "marginal-field" else _LARGE
+    shape = _OTHER_SHAPES.get(op, (_TINY, _LARGE))[1]
     run = _on_triton(cases.WORKLOADS[op](Case(op, shape, "bfloat16")).contestants[OURS])
     compile_grid, kernels = triton_launch.compile_grid, []
 
@@ -108,7 +111,7 @@ def _device_costs(op: str, launches: Any) -> list[str]:
     per_element = [
         code.instructions * threads * grid.programs / math.prod(shape)
         for grid, code in codes
-        if grid.kernel.fn.__name__ == "fused_pass"  # the others loop
+        if grid.kernel.fn.__name__ == "fused_pass" and op not in _OTHER_SHAPES  # the others loop
     ]
     return [
         str(launches.value - before),

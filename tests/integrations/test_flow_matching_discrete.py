@@ -72,7 +72,7 @@ def test_the_solver_has_the_originals_law_at_each_time(options):
         assert_same_counts(a @ torch.tensor([4, 1]), b @ torch.tensor([4, 1]))
 
 
-def test_a_constant_div_free_has_finite_rates_from_the_start(backend):
+def test_a_constant_div_free_has_finite_rates_from_the_start():
     law, linear = (
         torch.tensor([0.5, 0.5, 0.0]),
         ours.MixtureDiscreteProbPath(ours.CondOTScheduler()),

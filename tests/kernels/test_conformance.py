@@ -48,7 +48,9 @@ def test_values_on_each_instruction_set(kernel, instruction_set, set_threads, se
 
 @pytest.mark.parametrize("seed", range(2))
 def test_values_and_layouts(kernel, backend, seed):
-    for call in examples(kernel, 40, 3000, seed, backend):
+    # The interpreter takes seconds over the thirty sweeps of a filtered draw.
+    count = 10 if (kernel.name, backend) == ("categorical", "triton") else 40
+    for call in examples(kernel, count, 3000, seed, backend):
         before = [operand.clone() for operand in call.operands]
         outputs = run(call)
         assert_agree(outputs, kernel.reference(call))
