@@ -20,8 +20,9 @@ from fmkernels._kernels.token_loss import Targets, overwrite_with_gradient, toke
 from fmkernels._runtime.context import context, use_backend
 from fmkernels._runtime.library import host_routine
 
-# Of a chunk. Each one reads the weight three times and adds to its gradient, so more is faster.
-_MOST_LOGITS = 2**25
+# Of a chunk on a CPU, which pays for new pages. Each chunk reads the weight three times and adds
+# to its gradient, so a GPU takes four times as many.
+_MOST_LOGITS = 2**24
 _FEWEST_ROWS = 128
 
 
@@ -49,11 +50,12 @@ def _sweeping(device: torch.device, backend: str) -> Iterator[None]:
 class _Chunks:
     """The rows of the tokens' `shape` that are `wanted`, or all of them, in chunks."""
 
-    def __init__(self, shape: Sequence[int], wanted: Tensor | None, vocabulary: int) -> None:
+    def __init__(self, shape: Sequence[int], wanted: Tensor | None, weight: Tensor) -> None:
         self.shape, self.count = shape, torch.Size(shape).numel()
         found = None if wanted is None else self.flat(wanted).nonzero()[:, 0]
         total = self.count if found is None else len(found)
-        chunks = -(-total // max(_MOST_LOGITS // vocabulary, _FEWEST_ROWS))
+        most = _MOST_LOGITS if weight.is_cpu else 4 * _MOST_LOGITS
+        chunks = -(-total // max(most // len(weight), _FEWEST_ROWS))
         self.length = -(-total // max(chunks, 1))
         self.rows: list[Any] = [
             slice(k * self.length, (k + 1) * self.length) for k in range(chunks)
@@ -127,7 +129,7 @@ def _losses_and_gradients(
         moved = (x1 != x_t) | (x1 < 0) | (x1 >= len(weight))
         counts = moved if counts is None else moved & counts
     with _sweeping(hidden.device, backend):
-        chunks = _Chunks(x1.shape, counts, len(weight))
+        chunks = _Chunks(x1.shape, counts, weight)
         head, x1, x_t = (
             _Head(hidden, weight, bias, dtype, chunks),
             chunks.flat(x1),
@@ -255,7 +257,7 @@ def _draws(
 ) -> list[Tensor]:
     drawing = Drawing(reading, temperature, top_k, top_p, barred, score)
     with _sweeping(state.device, backend):
-        chunks = _Chunks(state.shape, uniforms >= 0 if skips else None, len(weights[0]))
+        chunks = _Chunks(state.shape, uniforms >= 0 if skips else None, weights[0])
         heads = [_Head(h, w, b, dtype, chunks) for h, w, b in zip(hiddens, weights, biases)]
         tokens = state.clone(memory_format=torch.contiguous_format)
         scores = state.new_full(state.shape, -torch.inf, dtype=_wide(dtype))

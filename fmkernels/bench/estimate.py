@@ -29,7 +29,8 @@ OPS = (
 )
 _TINY, _LARGE = (256, 2), (256, 4, 32, 32)
 _OTHER_SHAPES = {
-"marginal-field": (_TINY, _TINY), **dict.fromkeys(["token-kl", "categorical"], ((2, 8, 33), (2, 8, 50257))),
+    "marginal-field": (_TINY, _TINY),
+    **dict.fromkeys(["token-kl", "categorical"], ((2, 8, 33), (2, 8, 50257))),
 }
 _THREADS_PER_WARP = 32
 # Ops that allocate or make views launch nothing. Autograd's own `ones_like` is in every step alike.
