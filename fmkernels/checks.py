@@ -11,14 +11,11 @@ from torch import Tensor
 from fmkernels._forms.coefficients import Affine, Coefficient
 from fmkernels._runtime.arithmetic import as_float
 from fmkernels._runtime.context import is_readable, is_recording
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import read_number
 from fmkernels._runtime.torch_private import is_in_backward_pass
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-
-def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
 def constant(value: float) -> float:
@@ -89,7 +86,7 @@ def check_number(
 
 
 def check_count(name: str, value: Any, low: int = 1) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if value < low:
         raise ValueError(f"{name} must be at least {low}, got {value}")

@@ -9,7 +9,8 @@ from torch import Tensor
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient
 from fmkernels._kernels.posterior import PointSet
-from fmkernels.checks import arithmetic_dtype, check_choice, check_data, check_finite, check_number
+from fmkernels._runtime.precision import arithmetic_dtype
+from fmkernels.checks import check_choice, check_data, check_finite, check_number
 from fmkernels.paths import LINEAR, Path, Schedule, as_time, check_path
 from fmkernels.predictions import PREDICTIONS, noise_scale
 

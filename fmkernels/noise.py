@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,10 +16,10 @@ from fmkernels._kernels.elementwise import combine
 from fmkernels._runtime.context import is_plain, is_readable
 from fmkernels._runtime.draws import random_seeds
 from fmkernels._runtime.plans import planned
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import record_type
 from fmkernels._runtime.sharding import from_first_rank, is_sharded
 from fmkernels.checks import (
-    arithmetic_dtype,
     check_count,
     check_data,
     check_data_like,
@@ -158,10 +159,13 @@ def make_seed(like: Tensor, seed: Seed | None, generator: torch.Generator | None
         return draw_seed(like, generator)
     if generator is not None:
         raise ValueError("give seed or generator, not both")
-    if not isinstance(seed, (Tensor, list, tuple)):
+    if not isinstance(seed, (Tensor, list, tuple, np.ndarray)):
         return torch.full((), _signed(seed), dtype=torch.int64, device=like.device)
     if not isinstance(seed, Tensor):
-        seed = torch.tensor([_signed(each) for each in seed], dtype=torch.int64)
+        seed = torch.tensor(
+            [_signed(each) for each in (seed.flat if isinstance(seed, np.ndarray) else seed)],
+            dtype=torch.int64,
+        )
     if seed.dtype != torch.int64:
         raise TypeError(f"seed must be one int64, or one for each sample, got {seed.dtype}")
     if seed.numel() != 1 and (like.ndim == 0 or seed.shape != like.shape[:1]):

@@ -14,8 +14,9 @@ from torch import Tensor
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient
 from fmkernels._runtime.arithmetic import as_float
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import record_type
-from fmkernels.checks import arithmetic_dtype, as_coefficient, check_number
+from fmkernels.checks import as_coefficient, check_number
 
 
 @dataclass(slots=True)

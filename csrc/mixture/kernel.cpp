@@ -38,7 +38,8 @@ std::string move_tokens(const RowProblem& problem, const RowArguments& arguments
   const int64_t per_seed = problem.options[1];
   // The mask token, or the size of the vocabulary.
   const int64_t setting = arguments.numbers[0], step = arguments.numbers[1];
-  const int64_t limit = source == kUniformSource ? setting : INT64_MAX;
+  // Later steps hold the model's own draws, and its vocabulary may be the larger.
+  const int64_t limit = source == kUniformSource && step == 0 ? setting : INT64_MAX;
   while (count > 0) {
     const int64_t first = at.row() % per_seed;
     const int length = std::min<int64_t>({kCountersPerDraw, count, per_seed - first});

@@ -19,15 +19,12 @@ from fmkernels._kernels.categorical import Drawing, draw_tokens
 from fmkernels._kernels.token_loss import Targets, overwrite_with_gradient, token_losses
 from fmkernels._runtime.context import context, use_backend
 from fmkernels._runtime.library import host_routine
+from fmkernels._runtime.precision import arithmetic_dtype
 
 # Of a chunk on a CPU, which pays for new pages. Each chunk reads the weight three times and adds
 # to its gradient, so a GPU takes four times as many.
 _MOST_LOGITS = 2**24
 _FEWEST_ROWS = 128
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _fresh(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -104,7 +101,7 @@ def _fake_losses(
     hidden: Tensor, weight: Tensor, bias: Any, dtype: torch.dtype, wanted: list[bool], *_: Any
 ) -> list[Tensor]:
     shapes = _loss_outputs(hidden, weight, wanted)
-    return [hidden.new_empty(shape, dtype=_wide(dtype)) for shape in shapes]
+    return [hidden.new_empty(shape, dtype=arithmetic_dtype(dtype)) for shape in shapes]
 
 
 @host_routine("projected_losses", _fake_losses)
@@ -136,7 +133,9 @@ def _losses_and_gradients(
             chunks.flat(x_t),
         )
         shapes = _loss_outputs(hidden, weight, wanted)
-        losses, of_hidden, of_weight, of_bias = [_fresh(hidden, s, _wide(dtype)) for s in shapes]
+        losses, of_hidden, of_weight, of_bias = [
+            _fresh(hidden, s, arithmetic_dtype(dtype)) for s in shapes
+        ]
         for x in (losses, of_hidden, of_bias, *([] if chunks.rows else [of_weight])):
             x.zero_()
         upstream = None if upstream is None else chunks.flat(upstream)
@@ -200,7 +199,9 @@ class _ProjectedLosses(torch.autograd.Function):
         if shares is not None:
             # Where a loss is 0, so may be its upstream gradient, whatever its share.
             ctx.early = [shares * (losses > 0), *gradients]
-        ctx.save_for_backward(hidden, weight, bias, x1, x_t, mask)
+        # As copies, the tokens may come from inference mode, and may be edited.
+        tokens = [x if x is None else x.clone() for x in (x1, x_t, mask)]
+        ctx.save_for_backward(hidden, weight, bias, *tokens)
         return losses
 
     @staticmethod
@@ -234,7 +235,10 @@ class _ProjectedLosses(torch.autograd.Function):
 
 
 def _fake_draws(state: Tensor, uniforms: Tensor, dtype: torch.dtype, *_: Any) -> list[Tensor]:
-    return [state.new_empty(state.shape), state.new_empty(state.shape, dtype=_wide(dtype))]
+    return [
+        state.new_empty(state.shape),
+        state.new_empty(state.shape, dtype=arithmetic_dtype(dtype)),
+    ]
 
 
 @host_routine("projected_draws", _fake_draws)
@@ -260,7 +264,7 @@ def _draws(
         chunks = _Chunks(state.shape, uniforms >= 0 if skips else None, weights[0])
         heads = [_Head(h, w, b, dtype, chunks) for h, w, b in zip(hiddens, weights, biases)]
         tokens = state.clone(memory_format=torch.contiguous_format)
-        scores = state.new_full(state.shape, -torch.inf, dtype=_wide(dtype))
+        scores = state.new_full(state.shape, -torch.inf, dtype=arithmetic_dtype(dtype))
         uniforms, flat = chunks.flat(uniforms), tokens.view(-1)
         scales = [] if scale is None else [chunks.flat(scale)]
         for rows in chunks.rows:

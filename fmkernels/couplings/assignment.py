@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fmkernels._kernels.assignment import LARGEST, assign
 from fmkernels._runtime.library import host_routine
-from fmkernels.checks import arithmetic_dtype, check_data, check_finite
+from fmkernels._runtime.precision import arithmetic_dtype
+from fmkernels.checks import check_data, check_finite
 
 # The solver's share of the promised 1e-6. The rest is for the rounding of a cost matrix.
 SOLVER_TOLERANCE = 2e-7

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fmkernels._runtime.library import host_routine
-from fmkernels.checks import arithmetic_dtype, check_count, check_data, check_number
+from fmkernels._runtime.precision import arithmetic_dtype
+from fmkernels.checks import check_count, check_data, check_number
 from fmkernels.couplings.assignment import check_size
 from fmkernels.couplings.distances import squared_distances
 

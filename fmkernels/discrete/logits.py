@@ -15,7 +15,7 @@ _LARGEST_VOCABULARY = 2**30
 class Projection(NamedTuple):
     """The logits `hidden @ weight.T + bias`, which are never stored.
 
-    Under autocast the product takes autocast's dtype, and otherwise the widest of the three's.
+    Under autocast the product takes autocast's dtype, and otherwise the wider of its factors'.
 
     Attributes:
         hidden: `[..., D]`.

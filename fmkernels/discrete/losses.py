@@ -9,8 +9,9 @@ from fmkernels._kernels.projection import projected_losses
 from fmkernels._kernels.token_loss import Targets, token_losses
 from fmkernels._kernels.token_loss.reference import OBJECTIVES
 from fmkernels._runtime.plans import planned
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.torch_private import is_transformed
-from fmkernels.checks import arithmetic_dtype, check_choice, check_matches
+from fmkernels.checks import check_choice, check_matches
 from fmkernels.discrete.logits import Logits, Projection, checked_logits
 from fmkernels.discrete.sources import as_selection, as_tokens, mixing
 from fmkernels.paths import LINEAR, Path, as_time

@@ -25,6 +25,7 @@ from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.sampling.grids import Grid, resolve_times
 from fmkernels.sampling.guidance import CFG, Guided, branches_of
 from fmkernels.sampling.loop import with_progress_bar
+from fmkernels.sampling.per_sample import is_per_sample
 from fmkernels.sampling.settings import FunctionOfTime, check_setting
 from fmkernels.sampling.stages import check_model
 
@@ -62,7 +63,8 @@ def sample(
         steps, grid, times: As in `fmkernels.sample`; by default 50 uniform steps.
         order: "random" follows the path. Under a masked source, "confidence", "margin" and
             "entropy" unmask as many tokens, but those of which the model is surest.
-        block: Fill so many selected positions at a time, from the left. The blocks share `steps`.
+        block: Fill so many selected positions at a time, from the left. `steps` is then for
+            each block, and by default one for each position.
         corrector: With "random", the strength of a flow back to the source that keeps the
             marginals: a number, a leading tensor, or a function of t.
         mask: Selects the positions to generate; by default all, or those with the mask token.
@@ -79,9 +81,11 @@ def sample(
     drawing = drawing_of(temperature, top_k, top_p)
     check_path(path)
     _check_order(order, origins.kind, corrector)
-    if guidance is not None and (type(guidance) is not CFG or guidance.rescale):
+    if guidance is not None and (
+        type(guidance) is not CFG or guidance.rescale or guidance.mask is not None
+    ):
         raise TypeError(
-            f"guidance on logits must be fmkernels.CFG without rescale, got {guidance!r}"
+            f"guidance on logits must be fmkernels.CFG without rescale or mask, got {guidance!r}"
         )
     if origins.kind == "masked":
         drawing = Drawing(*drawing[:4], origins.setting, "" if order == "random" else order)
@@ -131,6 +135,8 @@ def _blocks(
     times: Any,
 ) -> list[tuple[list[Step], Any]]:
     """Each block's steps and positions. To the model, a block is an equal share of the path."""
+    if is_per_sample(times):
+        raise ValueError("times must be one grid for all samples")
     if block is None:
         grid_times: Any = resolve_times(x, path, steps, times, grid, None, DEFAULT_STEPS)
         _check_times(path, grid_times[0], grid_times[-1])
@@ -142,23 +148,23 @@ def _blocks(
     selected = torch.ones_like(x, dtype=torch.bool) if mask is None else aligned(mask, x.ndim)
     selected = selected.expand(x.shape)
     places = selected.reshape(len(x), math.prod(x.shape[1:])).cumsum(1).view(x.shape)
-    count = max(-(-int(places.max()) // block) if x.numel() else 0, 1)
-    steps = max(DEFAULT_STEPS, count) if steps is None else steps
-    check_count(f"with {count} blocks, steps", steps, count)
+    index_of = (places - 1) // int(block)
+    counts = (selected.reshape(len(x), math.prod(x.shape[1:])).sum(1) + block - 1) // block
+    own: Any = resolve_times(x, path, steps, None, grid, None, int(block))
 
     def told(index: int, t: Any) -> Any:
-        return path.noise_level((count - 1 - index + cf.value_of(path.noise_level(t))) / count)
+        """A sample that has no such block is told the times of its last one again."""
+        later = (counts - 1 - index).clamp_min(0)
+        return path.noise_level((later + cf.value_of(path.noise_level(t))) / counts.clamp_min(1))
 
-    blocks = []
-    for index in range(count):
-        first, following = steps * index // count, steps * (index + 1) // count
-        own: Any = resolve_times(x, path, following - first, None, grid, None, 0)
-        taken = [
-            Step(first + k, start, end, told(index, start), told(index, end))
-            for k, (start, end) in enumerate(pairwise(own))
+    def taken(index: int) -> list[Step]:
+        ends = enumerate(pairwise(own), index * (len(own) - 1))
+        return [
+            Step(k, start, end, told(index, start), told(index, end)) for k, (start, end) in ends
         ]
-        blocks.append((taken, selected & ((places - 1) // block == index)))
-    return blocks
+
+    count = int(counts.max()) if len(x) else 0
+    return [(taken(index), selected & (index_of == index)) for index in range(max(count, 1))]
 
 
 def _check_times(path: Path, first: Any, last: Any) -> None:
@@ -177,7 +183,7 @@ def _outputs(
     """The model's logits; or under guidance both of them, and the scale."""
     excess: cf.Coefficient = 0.0
     if guidance is not None:
-        scale, applies = guidance.strength(cf.coefficient_of(step.model_start), x)
+        scale, applies, _ = guidance.strength(cf.coefficient_of(step.model_start), x)
         excess = applies * (scale - 1.0)
     output = model(x, t)
     if cf.is_zero(excess) or not isinstance(output, Guided):

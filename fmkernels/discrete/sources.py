@@ -24,7 +24,8 @@ _INTEGERS = (
     torch.uint16,
     torch.uint32,
 )
-_CONVEX = 1e-5
+# How far α + β may be from 1, in numbers and in float32.
+_CONVEX, _CONVEX_IN_TENSORS = 1e-12, 1e-6
 # Keeps the rate finite at the data end, so that a loss of 0 stays 0 there.
 _LEAST_SOURCE_SHARE = 1e-12
 
@@ -101,7 +102,7 @@ def mixing(path: Path, t: Coefficient) -> Mixing:
     if isinstance(excess, Tensor):
         excess = excess.detach()
         excess = excess.abs().max() if excess.numel() and is_readable(excess, excess) else 0.0
-    if path.is_stochastic or abs(excess) > _CONVEX:
+    if path.is_stochastic or abs(excess) > (_CONVEX if path.takes_numbers else _CONVEX_IN_TENSORS):
         raise ValueError(
             f"path must be convex, with α + β = 1, such as Linear() or Polynomial(2); got {path}"
         )

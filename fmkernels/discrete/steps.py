@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from fmkernels._forms import coefficients as cf
-from fmkernels._forms.coefficients import Coefficient
+from fmkernels._forms.coefficients import Affine, Coefficient
 from fmkernels._forms.lowering import Stored
 from fmkernels._kernels.elementwise import store
 from fmkernels._kernels.mixture import Origins, toss
 from fmkernels._runtime.plans import planned
 from fmkernels._runtime.recorder import record_type
+from fmkernels.checks import check_number
 from fmkernels.discrete.path_sample import stored_chance
 from fmkernels.discrete.sources import mixing
 from fmkernels.paths import Path, as_time
@@ -63,6 +64,8 @@ def tossed(
         strength = setting_at(
             "corrector", process.corrector, as_time(process.path, step.start, x), x
         )
+        if not isinstance(strength, Affine):
+            check_number("corrector", strength, 0)
         data, share = 1.0 - before, cf.at_least(before, 1e-30)
         to_source = cf.at_most(
             cf.divide(strength * (before - after), cf.at_least(data, 1e-30)), after

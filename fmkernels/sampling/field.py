@@ -17,12 +17,13 @@ from fmkernels._forms.lowering import Pass, Stored
 from fmkernels._forms.program import Output
 from fmkernels._kernels.elementwise import Written, combination, evaluate
 from fmkernels._runtime.plans import planned
+from fmkernels._runtime.precision import arithmetic_dtype, widest_dtype
 from fmkernels._runtime.recorder import record_type
-from fmkernels.checks import arithmetic_dtype, check_choice, check_data_like
+from fmkernels.checks import check_choice, check_data_like
 from fmkernels.paths import Path, Schedule, check_path
 from fmkernels.predictions import PREDICTIONS, conversion
 from fmkernels.sampling.diffusion import Diffusion, checked_diffusion, variance_at
-from fmkernels.sampling.guidance import Guidance, check_guidance
+from fmkernels.sampling.guidance import Guidance, Strength, check_guidance
 from fmkernels.sampling.parts import partwise
 from fmkernels.sampling.settings import as_setting
 
@@ -94,9 +95,18 @@ class Field:
         return self.guidance is not None and not cf.is_zero(self.guidance.strength(t, like).applies)
 
     def interpret(
-        self, branches: Sequence[Tensor], x: Tensor, t: Coefficient, running: list[Tensor]
+        self,
+        branches: Sequence[Tensor],
+        x: Tensor,
+        t: Coefficient,
+        running: list[Tensor],
+        precise: Tensor | None = None,
     ) -> Prediction:
-        """The model's output at (x, t), after guidance, which keeps what it needs in `running`."""
+        """The model's output at (x, t), after guidance, which keeps what it needs in `running`.
+
+        Given `precise`, which stands for x in float64, norms and coefficients are taken in that, so
+        that their rounding does not depend on the layout or the route.
+        """
         names = ("cond", "uncond") if len(branches) == 2 else ("the model's output",)
         for name, branch in zip(names, branches):
             check_data_like(name, branch, "x", x)
@@ -105,7 +115,9 @@ class Field:
         if self.guidance is None or len(branches) == 1:
             return predictions[0]
         cond, uncond = predictions[0].to(self.space), predictions[1].to(self.space)
-        strength, form = self.guidance.strength(t, x), cond
+        strength, form = self.guidance.strength(t, x if precise is None else precise), cond
+        if precise is not None:
+            strength = Strength(strength.scale, strength.applies, widest_dtype(x))
         guided = strength.applies
         if not cf.is_zero(guided):
             form = self.guidance.combine(cond, uncond, strength, x, running)
@@ -152,17 +164,12 @@ class Field:
         ]
         if saved is not None:
             outputs.append((saved, self.exact_dtype))
-        dtype = time_dtype(lead)
+        dtype = widest_dtype(lead)
         stored = [Stored(c, dtype, c.factor.shape) for c in carried if isinstance(c, Affine)]
         tensors = list(evaluate(combination(lead, outputs, stored)))
         values = [tensors.pop() if isinstance(c, Affine) else c for c in carried[::-1]]
         state = tensors[1] if exact else tensors[0], tensors[0]
         return state, None if saved is None else tensors[-1], tuple(values[::-1])
-
-
-def time_dtype(like: Tensor) -> torch.dtype:
-    """Of times on a device. Step coefficients are differences of nearby times and of their logs."""
-    return torch.float32 if like.device.type == "mps" else torch.float64
 
 
 @partwise

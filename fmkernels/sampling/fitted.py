@@ -16,8 +16,9 @@ from torch import Tensor
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient, Form
 from fmkernels._runtime.context import is_readable
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import record_type
-from fmkernels.checks import arithmetic_dtype, check_choice, check_number
+from fmkernels.checks import check_choice, check_number
 from fmkernels.paths import Path
 from fmkernels.predictions import PREDICTIONS, total_noise_scale
 from fmkernels.sampling.field import Field, Prediction, State

@@ -10,9 +10,10 @@ from typing import Any, TypeAlias, cast
 from torch import Tensor
 
 from fmkernels._runtime.context import is_readable
+from fmkernels._runtime.precision import widest_dtype
 from fmkernels.checks import check_count, check_number
 from fmkernels.paths import LINEAR, Path, check_path
-from fmkernels.sampling.field import Field, time_dtype
+from fmkernels.sampling.field import Field
 from fmkernels.times import shift_level
 
 Times: TypeAlias = Sequence[float] | Sequence[Tensor]
@@ -123,7 +124,7 @@ def resolve_times(
         return checked_times([float(t) for t in times])
     if is_readable(times, like):
         return checked_times([float(t) for t in times.tolist()])
-    return times.to(like.device, time_dtype(like)).unbind()
+    return times.to(like.device, widest_dtype(like)).unbind()
 
 
 def refuse_beside(name: str, **others: Any) -> None:

@@ -14,9 +14,9 @@ from fmkernels._forms.coefficients import Affine, Coefficient, Form
 from fmkernels._forms.lowering import Pass
 from fmkernels._forms.program import Output
 from fmkernels._kernels.elementwise import evaluate
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import (
-    arithmetic_dtype,
     as_mask,
     check_choice,
     check_count,
@@ -49,6 +49,7 @@ class Strength(NamedTuple):
 
     scale: Coefficient
     applies: Coefficient
+    norm_dtype: torch.dtype | None = None  # by default that of the arithmetic
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,9 +100,11 @@ class Guidance(ABC):
     ) -> Form:
         """The guided prediction. `memory` lasts for one run of the sampler."""
 
-    def _moments(self, like: Tensor, p: Form, q: Form, results: Sequence[int]) -> list[Affine]:
+    def _moments(
+        self, like: Tensor, strength: Strength, p: Form, q: Form, results: Sequence[int]
+    ) -> list[Affine]:
         """Sums over each sample, from one pass."""
-        dtype = arithmetic_dtype(like.dtype)
+        dtype = strength.norm_dtype or arithmetic_dtype(like.dtype)
         forms = [p, q] if self.mask is None else [p, q, [(1.0, as_mask(self.mask, like))]]
         outputs = [Output(result, dtype, result != _Q_ITSELF) for result in results]
         return [
@@ -131,10 +134,12 @@ class CFG(Guidance):
         if not self.rescale:
             return guided
         if self.mask is None:
-            p, q, pp, qq = self._moments(like, cond, guided, (_P, _Q, _PP, _QQ))
+            p, q, pp, qq = self._moments(like, strength, cond, guided, (_P, _Q, _PP, _QQ))
             count: Any = max(math.prod(like.shape[1:]), 1)
         else:
-            count, p, q, pp, qq = self._moments(like, cond, guided, (_COUNT, _P, _Q, _PP, _QQ))
+            count, p, q, pp, qq = self._moments(
+                like, strength, cond, guided, (_COUNT, _P, _Q, _PP, _QQ)
+            )
             count = cf.nonzero(count)
         inverse = cf.reciprocal(count)
         cond_spread, spread = pp - p * p * inverse, qq - q * q * inverse
@@ -163,7 +168,7 @@ class CFGZeroStar(Guidance):
     def combine(
         self, cond: Form, uncond: Form, strength: Strength, like: Tensor, memory: list[Tensor]
     ) -> Form:
-        pq, qq = self._moments(like, cond, uncond, (_PQ, _QQ))
+        pq, qq = self._moments(like, strength, cond, uncond, (_PQ, _QQ))
         scale = strength.scale
         return cf.plus(cf.plus((), scale, cond), _ratio(pq, qq) * (1.0 - scale), uncond)
 
@@ -199,7 +204,7 @@ class APG(Guidance):
             kept = 1.0 + applies * (self.momentum - 1.0)
             difference = cf.plus(cf.plus((), applies, difference), kept, earlier)
         results = (_PP, _PQ, _QQ, _Q_ITSELF) if self.momentum else (_PP, _PQ, _QQ)
-        pp, pq, qq, *running = self._moments(like, cond, difference, results)
+        pp, pq, qq, *running = self._moments(like, strength, cond, difference, results)
         if running:
             memory.append(running[0].factor)
             difference = [(1.0, memory[-1])]

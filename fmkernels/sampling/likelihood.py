@@ -9,14 +9,9 @@ import torch
 from torch import Tensor
 
 from fmkernels._forms import coefficients as cf
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.torch_private import is_func_active
-from fmkernels.checks import (
-    arithmetic_dtype,
-    check_choice,
-    check_count,
-    check_data,
-    check_data_like,
-)
+from fmkernels.checks import check_choice, check_count, check_data, check_data_like
 from fmkernels.noise import Seed, noise_like
 from fmkernels.paths import LINEAR, Path
 from fmkernels.sampling.adaptive import Control

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fmkernels._runtime.context import is_readable
-from fmkernels.sampling.field import Field, State, time_dtype
+from fmkernels._runtime.precision import widest_dtype
+from fmkernels.sampling.field import Field, State
 from fmkernels.sampling.grids import check_on_path, checked_times
 from fmkernels.sampling.parts import partwise
 from fmkernels.sampling.poles import may_have_poles, near_poles
@@ -34,12 +35,12 @@ def steps_of_each(field: Field, times: Any, like: Tensor) -> list[Step]:
     if isinstance(times, Tensor) and (not is_readable(times, like) or not len(times)):
         if times.shape[1] < 2:
             raise ValueError("each grid in times needs at least two times")
-        table, fewest = times.to(like.device, time_dtype(like)), 0
+        table, fewest = times.to(like.device, widest_dtype(like)), 0
     else:
         rows = [_checked_row(field, f"times[{k}]", row) for k, row in enumerate(times)]
         fewest, most = min([len(row) for row in rows]) - 1, max([len(row) for row in rows])
         padded = [row + row[-1:] * (most - len(row)) for row in rows]
-        table = torch.tensor(padded, dtype=time_dtype(like), device=like.device)
+        table = torch.tensor(padded, dtype=widest_dtype(like), device=like.device)
 
     table = table.T.contiguous()
     moving = table[1:] != table[:-1]

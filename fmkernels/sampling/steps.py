@@ -12,17 +12,12 @@ from fmkernels._forms.lowering import Stored
 from fmkernels._kernels.elementwise import combine, combine_into, evaluate
 from fmkernels._runtime.context import is_recording, needs_gradient
 from fmkernels._runtime.plans import planned
-from fmkernels.checks import (
-    arithmetic_dtype,
-    as_coefficient,
-    check_choice,
-    check_data,
-    check_data_like,
-)
+from fmkernels._runtime.precision import arithmetic_dtype, widest_dtype
+from fmkernels.checks import as_coefficient, check_choice, check_data, check_data_like
 from fmkernels.noise import Noise, check_source, noise_like
 from fmkernels.paths import LINEAR, Path, as_time
 from fmkernels.sampling.diffusion import Diffusion
-from fmkernels.sampling.field import Field, time_dtype
+from fmkernels.sampling.field import Field
 from fmkernels.sampling.guidance import Guidance, Guided, branches_of, check_guidance
 from fmkernels.sampling.poles import POLE, gain, may_have_poles
 from fmkernels.sampling.transitions import scoring_pass, step_law
@@ -112,7 +107,7 @@ def _sde_step(
     check_data("x", x)
     check_source("noise", noise, "x", x)
     field = Field(x.dtype, path, predict, ("velocity",), guidance, diffusion)
-    mean, std = _law(field, x, branches, t, dt, x)
+    mean, std = _law(field, x, branches, t, dt, None)
     return combine(x, (cf.plus(mean, std, [(1.0, noise)]), x.dtype))[0]
 
 
@@ -122,12 +117,13 @@ def _law(
     branches: Sequence[Tensor],
     t: float | Tensor,
     dt: float | Tensor,
-    like: Tensor,
+    precise: Tensor | None,
 ) -> tuple[Form, Coefficient]:
-    """Torch computes coefficients in the precision of `like`."""
+    """`Field.interpret` describes `precise`."""
+    like = x if precise is None else precise
     time, step = as_time(field.path, t, like), as_coefficient("dt", dt, like)
     _refuse_pole(field, time, x)
-    return step_law(field, field.interpret(branches, x, time, []), like, time, step)
+    return step_law(field, field.interpret(branches, x, time, [], precise), like, time, step)
 
 
 class Transition(NamedTuple):
@@ -204,7 +200,7 @@ def _transition(
         check_data_like("x_next", given, "x", x)
     field = Field(x.dtype, path, predict, ("velocity",), guidance, diffusion)
     # A plan's coefficients are float64 on a CPU. Torch's must be too, to give the same bits.
-    like = x if is_recording() else x.new_empty((), dtype=time_dtype(x)).expand(x.shape)
+    like = x if is_recording() else x.new_empty((), dtype=widest_dtype(x)).expand(x.shape)
     mean, std = _law(field, x, branches, t, dt, like)
     divisor = max(math.prod(x.shape[1:]), 1) if reduction == "mean" else 1
     work, std = scoring_pass(x, mean, std, noise, given, divisor)

@@ -15,8 +15,9 @@ from fmkernels._forms.program import (
     MEAN_ITSELF,
     Output,
 )
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import constant_type
-from fmkernels.checks import arithmetic_dtype, check_number
+from fmkernels.checks import check_number
 from fmkernels.noise import Noise
 from fmkernels.predictions import TOTAL_NOISE, total_noise_scale
 from fmkernels.sampling.diffusion import CPS, STEPWISE, FlowGRPO

@@ -13,9 +13,10 @@ from fmkernels._kernels.elementwise import combination, evaluate, is_worth_stori
 from fmkernels._runtime.context import is_recording, runs_on_host
 from fmkernels._runtime.draws import first_of
 from fmkernels._runtime.plans import planned
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import before_torch_ops
 from fmkernels._runtime.sharding import is_sharded
-from fmkernels.checks import arithmetic_dtype, check_choice, check_data
+from fmkernels.checks import check_choice, check_data
 from fmkernels.couplings import AnyCoupling, paired_source
 from fmkernels.noise import Noise, check_source, draw_seed
 from fmkernels.paths import Path, Schedule, check_path

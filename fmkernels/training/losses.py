@@ -13,10 +13,10 @@ from fmkernels._forms.program import VALUE, Output, aligned
 from fmkernels._kernels.elementwise import combine, evaluate
 from fmkernels._runtime.context import is_readable, needs_gradient
 from fmkernels._runtime.plans import planned
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import before_torch_ops, read_number, record_type
 from fmkernels._runtime.sharding import is_sharded
 from fmkernels.checks import (
-    arithmetic_dtype,
     as_coefficient,
     as_mask,
     as_operand,

@@ -14,7 +14,8 @@ from fmkernels._forms.program import aligned
 from fmkernels._kernels.elementwise import combine
 from fmkernels._runtime.edits import EditWatch
 from fmkernels._runtime.plans import planned
-from fmkernels.checks import arithmetic_dtype, check_data
+from fmkernels._runtime.precision import arithmetic_dtype
+from fmkernels.checks import check_data
 from fmkernels.couplings import AnyCoupling
 from fmkernels.losses import PseudoHuber
 from fmkernels.noise import Noise

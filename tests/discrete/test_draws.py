@@ -106,6 +106,17 @@ def test_scores(backend, score):
     assert_near(found, expected[score], 1e-5)
 
 
+def test_integer_settings_may_change_under_compile():
+    def draws(logits, k):
+        x_t = sample_path(logits.argmax(-1), Masked(logits.shape[-1]), t=0.5, seed=k).x_t
+        return x_t + categorical(logits, top_k=k, seed=k)
+
+    fast = torch.compile(draws, fullgraph=True, backend="aot_eager")
+    for k in (3, 4, 5):
+        logits = torch.randn(2, 6, 3 * k)
+        assert torch.equal(fast(logits, k), draws(logits, k))
+
+
 def test_a_projection_draws_what_its_logits_do(backend):
     head = Projection(torch.randn(2, 9, 8, requires_grad=True), torch.randn(70, 8), torch.randn(70))
     assert torch.equal(categorical(head, seed=1), categorical(head.materialize(), seed=1))

@@ -130,8 +130,10 @@ class Tied(torch.nn.Embedding):
 
 
 def tied_case():
-    model, (x1, x_t) = Tied(50, 16), random_tokens((4, 9), 50)
-    expected = exact_loss(model(x_t).materialize(), x1, x_t, 0.3, "masked")
+    model, (data, x_t) = Tied(50, 16), random_tokens((4, 9), 50)
+    expected = exact_loss(model(x_t).materialize(), data, x_t, 0.3, "masked")
+    with torch.inference_mode():
+        x1 = data.clone()
     ours = lambda x_t: loss(model(x_t), x1, x_t, 0.3, objective="masked")  # noqa: E731
     return model.weight, ours, x_t, expected
 
@@ -150,7 +152,11 @@ def test_tied_weights(how):
         if how == "checkpointed":
             found = checkpoint(ours, x_t, use_reentrant=False)
         else:
-            found = (torch.compile(ours, fullgraph=True) if how == "compiled" else ours)(x_t)
+            found = (
+                torch.compile(ours, fullgraph=True, backend="aot_eager")
+                if how == "compiled"
+                else ours
+            )(x_t)
     if how == "twice":
         torch.autograd.grad(5 * found, weight, retain_graph=True)[0].zero_()
     assert_same_gradients(found, expected, [weight], 0.03 if how == "autocast" else 1e-5)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -108,10 +109,28 @@ ROWS = torch.tensor([[0.5, 0.49, 0.01, 0], [0.48, 0.2, 0.17, 0.15], [0.55, 0.35,
 )
 def test_the_surest_position_is_unmasked_first_within_its_block(backend, order, expected):
     logits, x0, times = ROWS.log().repeat(2, 1)[None], torch.full((1, 6), 4), []
-    options = {"steps": 6, "order": order, "temperature": 0, "block": 3, "trajectory": True}
+    options = {"order": order, "temperature": 0, "block": 3, "trajectory": True}
     states = sample(lambda x, t: times.append(t.item()) or logits, x0, Masked(4), **options)
     assert states.diff(dim=0).nonzero()[:, 2].tolist() == expected + [3 + k for k in expected]
     assert times == pytest.approx([k / 6 for k in range(6)])
+
+
+@pytest.mark.parametrize("order", ["random", "confidence"])
+def test_blocks_do_not_depend_on_the_batch(order):
+    def run(x0, seed):
+        model = lambda x, t: t[:, None, None] * torch.arange(5.0).expand(*x.shape, 5)  # noqa: E731
+        return sample(
+            model, x0, Masked(5), steps=np.int64(3), block=np.int64(4), order=order, seed=seed
+        )
+
+    x0 = torch.full((2, 11), 5)
+    x0[0, :6] = 1
+    assert torch.equal(run(x0, np.array([1, 2]))[:1], run(x0[:1], 1))
+
+
+def test_a_head_may_be_wider_than_a_uniform_source(backend):
+    logits = torch.tensor([0.0, 0, 0, 30]).expand(2, 9, 4)
+    assert sample(lambda x, t: logits, torch.randint(3, (2, 9)), Uniform(3), steps=4).eq(3).all()
 
 
 def test_as_many_are_unmasked_as_the_path_says_in_each_sample():
@@ -185,7 +204,9 @@ X, Z = torch.zeros(2, 3, dtype=torch.int64), torch.zeros(2, 3, 4)
         (pytest.fail, {"order": "margin", "corrector": 1}, "corrector keeps the marginals"),
         (pytest.fail, {"corrector": -1}, "corrector must lie in"),
         (pytest.fail, {"order": "margin", "path": fm.Cosine()}, "must be convex"),
-        (pytest.fail, {"block": 1, "steps": 2}, "with 3 blocks, steps must be at least 3"),
+        (pytest.fail, {"corrector": lambda t: -1.0}, "corrector must lie in"),
+        (pytest.fail, {"path": fm.Linear(1e-5)}, "must be convex"),
+        (pytest.fail, {"times": [[0, 1]] * 2}, "one grid for all"),
         (pytest.fail, {"times": [1, 0]}, "from the source to the data"),
         (pytest.fail, {"guidance": fm.APG(2)}, "must be fmkernels.CFG"),
         (lambda x, t: Z, {"guidance": fm.CFG(2)}, "must return Guided"),

@@ -18,6 +18,7 @@ from tests.helpers import (
 )
 
 REVERSED = fm.Linear().reversed()
+GUIDANCE = [fm.CFG(4.5), fm.CFG(3.0, rescale=0.7), fm.CFGZeroStar(3.0), fm.APG(3.0)]
 RULES = {"dance": lambda x: x, "flow": fm.FlowGRPO, "cps": fm.CPS}
 
 
@@ -73,7 +74,14 @@ def test_a_draw_and_its_gradients_match_the_formulas(backend, rule, dtype):
             assert_near(found, expected, max(20 * tolerance, 2 * torch.finfo(dtype).eps))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    ("backend", "seed"),
+    [
+        *[("cpu", seed) for seed in range(40)],
+        *[(name, k) for name in ("triton", "reference") for k in (0, 1)],
+    ],
+    indirect=["backend"],
+)
 def test_scoring_a_rollout_gives_a_ratio_of_exactly_one(backend, seed):
     """In another batch, in another layout, with gradients, and with a number as a tensor."""
     rng = random.Random(seed)
@@ -83,7 +91,11 @@ def test_scoring_a_rollout_gives_a_ratio_of_exactly_one(backend, seed):
         torch.randn(5, *shape).to(dtype, memory_format=torch.channels_last) for _ in range(3)
     )
     t, dt = torch.rand(5) * 0.8, torch.rand(5) * 0.1 + 0.01
-    options = {"diffusion": rule, "guidance": fm.CFG(4.5), "reduction": rng.choice(["sum", "mean"])}
+    options = {
+        "diffusion": rule,
+        "guidance": GUIDANCE[seed % 4],
+        "reduction": rng.choice(["sum", "mean"]),
+    }
     rollout = fm.sde_transition(x, fm.Guided(cond=cond, uncond=uncond), t, dt, **options)
     for rows in ([3, 0, 4], [2]):
         own = [y[rows].contiguous() for y in (x, cond, uncond, rollout.x_next)]

@@ -11,13 +11,13 @@ from torch import Tensor
 from fmkernels._kernels import rows
 from fmkernels._kernels.categorical import reference
 from fmkernels._kernels.categorical.reference import READINGS, SCORES, DrawProgram
-from fmkernels._kernels.token_loss.reference import arithmetic_of
 from fmkernels._runtime.arithmetic import is_integer
 from fmkernels._runtime.context import context
 from fmkernels._runtime.dispatch import run
 from fmkernels._runtime.examples import random_layout, random_leading_shape, random_logits
 from fmkernels._runtime.kernel import Call, Kernel, require
 from fmkernels._runtime.library import declare
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import record_type
 
 
@@ -82,7 +82,7 @@ def _check(call: Call) -> None:
 
 def _allocate(program: DrawProgram, operands: Sequence[Tensor]) -> list[Tensor]:
     logits = operands[0]
-    dtypes = torch.int64, arithmetic_of(logits)
+    dtypes = torch.int64, arithmetic_dtype(logits.dtype)
     return [logits.new_empty(logits.shape[:-1], dtype=dtype) for dtype in dtypes]
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fmkernels._forms.program import aligned
 from fmkernels._kernels.rows import refuse_rows, with_absent
-from fmkernels._kernels.token_loss.reference import arithmetic_of
 from fmkernels._runtime.kernel import Call
+from fmkernels._runtime.precision import arithmetic_dtype
 
 # Both orders match csrc/categorical/kernel.cpp. "weights" reads probabilities, and not logits.
 READINGS = ("tempered", "greedy", "weights")
@@ -38,7 +38,7 @@ class DrawProgram(NamedTuple):
 def draw(call: Call) -> list[Tensor]:
     program, (temperature, top_k, top_p, barred) = call.program, call.numbers
     logits, uniform, state, unconditional, scale = with_absent(call.operands, program.present())
-    rank, size, dtype = logits.ndim, logits.shape[-1], arithmetic_of(logits)
+    rank, size, dtype = logits.ndim, logits.shape[-1], arithmetic_dtype(logits.dtype)
     x, uniform = logits.detach().to(dtype), aligned(uniform.detach(), rank)
     if program.is_guided:
         other, excess = (

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from fmkernels._kernels import rows
 from fmkernels._kernels.mixture import reference
-from fmkernels._kernels.mixture.reference import SOURCES, MixtureProgram, uniform_dtype
+from fmkernels._kernels.mixture.reference import SOURCES, MixtureProgram
 from fmkernels._runtime.arithmetic import is_integer
 from fmkernels._runtime.context import context
 from fmkernels._runtime.dispatch import run
 from fmkernels._runtime.examples import random_layout, random_leading_shape, random_shape
 from fmkernels._runtime.kernel import Call, Kernel, require
 from fmkernels._runtime.library import declare
+from fmkernels._runtime.precision import widest_dtype
 from fmkernels._runtime.recorder import record_type
 
 
@@ -73,7 +74,7 @@ def _check(call: Call) -> None:
 
 def _allocate(program: MixtureProgram, operands: Sequence[Tensor]) -> list[Tensor]:
     tokens = operands[0]
-    dtypes = [torch.int64, uniform_dtype(tokens.device)][: 1 + program.marks]
+    dtypes = [torch.int64, widest_dtype(tokens)][: 1 + program.marks]
     return [tokens.new_empty(tokens.shape, dtype=dtype) for dtype in dtypes]
 
 

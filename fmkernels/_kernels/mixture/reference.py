@@ -17,6 +17,7 @@ from fmkernels._forms.program import aligned
 from fmkernels._kernels.elementwise.reference_noise import philox
 from fmkernels._kernels.rows import refuse_tokens, with_absent
 from fmkernels._runtime.kernel import Call
+from fmkernels._runtime.precision import widest_dtype
 
 SOURCES = ("masked", "uniform", "given")  # as in csrc/mixture/kernel.cpp
 _TOKEN_STREAM, _WORD = 1, 0xFFFFFFFF
@@ -36,10 +37,6 @@ def tokens_per_seed(tokens: Tensor, seed: Tensor) -> int:
     return math.prod(tokens.shape[seed.ndim :])
 
 
-def uniform_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
 def toss(call: Call) -> list[Tensor]:
     program, (setting, step), rank = call.program, call.numbers, call.operands[0].ndim
     tokens, seed, to_source, to_data, source, mask = [
@@ -49,7 +46,7 @@ def toss(call: Call) -> list[Tensor]:
     assert tokens is not None
     assert seed is not None
     assert to_source is not None
-    shape, dtype = tokens.shape[call.operands[1].ndim :], uniform_dtype(tokens.device)
+    shape, dtype = tokens.shape[call.operands[1].ndim :], widest_dtype(tokens)
     index = torch.arange(math.prod(shape), device=tokens.device).view(shape).expand(tokens.shape)
     counter = [index & _WORD, index >> 32, 0 * index + step, 0 * index + _TOKEN_STREAM]
     words = philox(counter, [seed & _WORD, (seed >> 32) & _WORD])
@@ -61,7 +58,9 @@ def toss(call: Call) -> list[Tensor]:
     ]
 
     selected = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask
-    wrong = (tokens < 0) | (tokens >= setting) if program.source == "uniform" else tokens < 0
+    wrong = tokens < 0
+    if program.source == "uniform" and step == 0:  # later steps hold the model's own draws
+        wrong = wrong | (tokens >= setting)
     refuse_tokens("x0" if program.marks else "x1", tokens, selected & wrong, setting)
     returns = selected & (coin < to_source)
     origin = (uniform * setting).long() if program.source == "uniform" else source

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from fmkernels._kernels import rows
 from fmkernels._kernels.token_loss import reference
-from fmkernels._kernels.token_loss.reference import OBJECTIVES, LossProgram, arithmetic_of
+from fmkernels._kernels.token_loss.reference import OBJECTIVES, LossProgram
 from fmkernels._runtime.context import context
 from fmkernels._runtime.dispatch import run, run_in_place
 from fmkernels._runtime.examples import random_layout, random_leading_shape, random_logits
 from fmkernels._runtime.kernel import Call, Kernel, Origin, require
 from fmkernels._runtime.library import declare
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import record_type
 
 _LAUNCHERS = {"cpu": f"{__name__}.cpu", "triton": f"{__name__}.triton"}
@@ -61,14 +62,16 @@ def _check(call: Call, later: int = 0) -> None:
         ("x_t", x_t, [torch.int64]),
         ("mask", mask, [torch.bool]),
         *[("the upstream gradient", x, rows.REALS) for x in others[:1]],
-        *[("a statistic", x, [arithmetic_of(logits)]) for x in others[1:]],
+        *[("a statistic", x, [arithmetic_dtype(logits.dtype)]) for x in others[1:]],
     ):
         rows.check_array(name, x, dtypes, logits, shape)
 
 
 def _allocate_losses(program: LossProgram, operands: Sequence[Tensor]) -> list[Tensor]:
     logits = operands[0]
-    return [logits.new_empty(logits.shape[:-1], dtype=arithmetic_of(logits)) for _ in range(3)]
+    return [
+        logits.new_empty(logits.shape[:-1], dtype=arithmetic_dtype(logits.dtype)) for _ in range(3)
+    ]
 
 
 def _gradients(

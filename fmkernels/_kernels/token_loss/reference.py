@@ -19,6 +19,7 @@ from torch import Tensor
 from fmkernels._forms.program import aligned
 from fmkernels._kernels.rows import refuse_rows, refuse_tokens, with_absent
 from fmkernels._runtime.kernel import Call
+from fmkernels._runtime.precision import arithmetic_dtype
 
 OBJECTIVES = ("kl", "masked", "cross_entropy")  # as in csrc/token_loss/kernel.cpp
 
@@ -30,10 +31,6 @@ class LossProgram(NamedTuple):
     def present(self, later: int) -> list[bool]:
         """The logits, x1, x_t and the mask, and then `later` more arrays."""
         return [True, True, True, self.has_mask, *[True] * later]
-
-
-def arithmetic_of(logits: Tensor) -> torch.dtype:
-    return torch.promote_types(logits.dtype, torch.float32)
 
 
 class _Rows:
@@ -59,7 +56,7 @@ class _Rows:
         self.of_state = selected & has_state if objective == "kl" else torch.zeros_like(selected)
         self.counts = self.of_data | self.of_state
         self.data, self.state = data.clamp(0, size - 1), state.clamp(0, size - 1)
-        self.logits = logits.to(arithmetic_of(logits)).where(self.counts, 0)
+        self.logits = logits.to(arithmetic_dtype(logits.dtype)).where(self.counts, 0)
 
 
 def losses(call: Call) -> list[Tensor]:

@@ -9,8 +9,8 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from fmkernels._runtime.context import is_readable
+from fmkernels._runtime.precision import widest_dtype
 from fmkernels.noise import Noise, noise_like
-from fmkernels.sampling.field import time_dtype
 
 # A sigma this near to another counts as the same.
 SAME_SIGMA = 1e-6
@@ -80,7 +80,7 @@ class FusedScheduler:
         if not earlier:
             return sigmas[index], sigmas[index + 1]
         # Extrapolation takes differences of their logarithms.
-        return sigmas[index - earlier : index + 2].to(time_dtype(sample)).unbind()
+        return sigmas[index - earlier : index + 2].to(widest_dtype(sample)).unbind()
 
     def _check_unfinished(self, index: int) -> None:
         if index + 2 > self.sigmas.shape[0]:

@@ -13,7 +13,8 @@ from torch import Tensor
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Coefficient, Form
 from fmkernels._runtime.plans import planned
-from fmkernels.checks import arithmetic_dtype, as_coefficient, check_data, check_data_like
+from fmkernels._runtime.precision import arithmetic_dtype
+from fmkernels.checks import as_coefficient, check_data, check_data_like
 from fmkernels.integrations._shared import broadcast
 from fmkernels.integrations.diffusers.base import (
     SAME_SIGMA,

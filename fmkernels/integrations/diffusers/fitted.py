@@ -10,7 +10,7 @@ from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from torch import Tensor
 
 from fmkernels._runtime.plans import planned
-from fmkernels.checks import arithmetic_dtype
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels.integrations._shared import broadcast
 from fmkernels.integrations.diffusers.euler import FlowMatchEulerDiscreteScheduler
 from fmkernels.integrations.diffusers.multistep import check_step

@@ -9,7 +9,7 @@ from fmkernels._forms.coefficients import Form
 from fmkernels._forms.lowering import Pass
 from fmkernels._forms.program import Output
 from fmkernels._kernels.elementwise import evaluate
-from fmkernels.checks import arithmetic_dtype
+from fmkernels._runtime.precision import arithmetic_dtype
 
 
 def write_step(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import fmkernels as fm
 from fmkernels._kernels.mixture import Origins, toss
 from fmkernels._runtime.plans import planned
+from fmkernels._runtime.precision import widest_dtype
 from fmkernels.checks import check_choice, check_count
 from fmkernels.discrete.draws import draw
 from fmkernels.discrete.logits import Logits, checked_logits
@@ -20,7 +21,6 @@ from fmkernels.integrations.flow_matching.schedulers import ConvexScheduler, pat
 from fmkernels.integrations.flow_matching.solver import FORWARDS, Solver, even_steps
 from fmkernels.integrations.flow_matching.utils import BY_WEIGHTS, unsqueeze_to_match
 from fmkernels.noise import draw_seed
-from fmkernels.sampling.field import time_dtype
 from fmkernels.sampling.grids import checked_times
 from fmkernels.sampling.loop import with_progress_bar
 
@@ -45,14 +45,10 @@ class MixtureDiscreteProbPath(ProbPath):
 
     def sample(self, x_0: Tensor, x_1: Tensor, t: Tensor) -> DiscretePathSample:
         self.assert_sample_shape(x_0, x_1, t)
-        path, seed = path_of(self.scheduler), draw_seed(x_1, None)
-        if x_0.dtype is x_1.dtype is torch.int64 and x_0.shape == x_1.shape:
-            x_t = noised(x_1, Origins("given", 0, x_0), t, path, None, seed)[0]
-        else:
-            zeros = torch.zeros_like(x_1, dtype=torch.int64)
-            x_t = torch.where(
-                noised(zeros, Origins("masked", 1), t, path, None, seed)[0] > 0, x_0, x_1
-            )
+        # Tossing on zeros leaves the values to the caller: any dtype, and −100 for padding.
+        zeros, seed = x_1.new_zeros((), dtype=torch.int64).expand(x_1.shape), draw_seed(x_1, None)
+        is_source = noised(zeros, Origins("masked", 1), t, path_of(self.scheduler), None, seed)[0]
+        x_t = torch.where(is_source.bool(), x_0, x_1)
         return DiscretePathSample(x_1, x_0, t, x_t)
 
     def posterior_to_velocity(self, posterior_logits: Tensor, x_t: Tensor, t: Tensor) -> Tensor:
@@ -71,7 +67,7 @@ class MixturePathGeneralizedKL(nn.Module):
 
     def forward(self, logits: Logits, x_1: Tensor, x_t: Tensor, t: Tensor) -> Tensor:
         check_choice("reduction", self.reduction, ("mean", "sum", "none"))
-        path = path_of(self.path.scheduler)
+        path, t = path_of(self.path.scheduler), t.reshape(()) if t.numel() == 1 else t
         return fm.discrete.loss(logits, x_1, x_t, t, path=path, reduction=self.reduction)
 
 
@@ -157,7 +153,7 @@ class MixtureDiscreteEulerSolver(Solver):
     def _corrected(self, x: Tensor, drawn: Tensor, to_data: Tensor, to_source: Tensor) -> Tensor:
         """A step under these two rates, each times its length. A token never jumps to itself."""
         assert self.source_distribution_p is not None
-        shares = self.source_distribution_p.to(x.device, time_dtype(x))
+        shares = self.source_distribution_p.to(x.device, widest_dtype(x))
         running, own = shares.cumsum(0), shares[x]
         to_data, others = to_data.reshape(()) * (drawn != x), running[-1] - own
         rate = to_data + to_source.reshape(()) * others

@@ -12,7 +12,7 @@ from torch import Tensor
 import fmkernels as fm
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient
-from fmkernels.checks import arithmetic_dtype
+from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels.paths import LINEAR, Schedule
 
 

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from fmkernels._forms import coefficients as cf
 from fmkernels._kernels.elementwise import combine
-from fmkernels.checks import arithmetic_dtype, check_data, check_data_like
+from fmkernels._runtime.precision import arithmetic_dtype
+from fmkernels.checks import check_data, check_data_like
 from fmkernels.integrations.flow_matching.schedulers import Scheduler, path_of
 from fmkernels.paths import Path, as_time
 from fmkernels.sampling.field import Prediction

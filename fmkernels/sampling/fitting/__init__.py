@@ -46,7 +46,8 @@ def fit_solver(
 
     Args:
         model, x0: As for `sample`. For several batches, as with a model's conditions bound in,
-            pass a list of models and a list of starting points, or one list of (model, x0) pairs.
+            pass a list of starting points and a model or a list of them, or one list of (model, x0)
+            pairs. A state in parts is a tuple or a dict.
         refine: Steps of an optimiser that backpropagates through the model, each on one batch.
         rounds: The most Gauss-Newton steps, which take no gradient and most of the time.
         history: The most past outputs that the solver may hold.
@@ -101,7 +102,7 @@ def _pairs(model: Any, x0: Any) -> list[tuple[Model, Structured]]:
     if not isinstance(model, (list, tuple)):
         if x0 is None:
             raise TypeError("x0 is missing; without it, model must be a list of (model, x0) pairs")
-        return [(model, x0)]
+        return [(model, start) for start in x0] if isinstance(x0, list) and x0 else [(model, x0)]
     if x0 is None:
         if not all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in model):
             raise TypeError("without x0, model must be a list of (model, x0) pairs")

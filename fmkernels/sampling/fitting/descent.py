@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fmkernels.sampling.field import time_dtype
+from fmkernels._runtime.precision import widest_dtype
 from fmkernels.sampling.fitting.batches import Batch, Candidate, Samples
 from fmkernels.sampling.fitting.surrogate import Surrogate
 
@@ -84,7 +84,7 @@ def refined(samples: Samples, surrogate: Surrogate, point: Point, steps: int, ba
 
 def _on_device(candidate: Candidate, like: Tensor) -> Candidate:
     times, *weights = [
-        torch.stack(list(row)).to(time_dtype(like)).to(like.device).unbind()
+        torch.stack(list(row)).to(widest_dtype(like)).to(like.device).unbind()
         for row in (candidate.times, *candidate.weights)
     ]
     return Candidate(times, weights)

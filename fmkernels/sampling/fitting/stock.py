@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fmkernels._runtime.precision import widest_dtype
 from fmkernels.predictions import convert
-from fmkernels.sampling.field import Field, time_dtype
+from fmkernels.sampling.field import Field
 from fmkernels.sampling.fitting.batches import Candidate, Samples
 from fmkernels.sampling.grids import CosineGrid, Grid, KarrasGrid, SwayGrid, UniformGrid
 from fmkernels.sampling.methods import METHODS
@@ -44,7 +45,7 @@ def _as_weights(
     field: Field, like: Tensor, calls: int, space: str, method: str, steps: int, grid: Grid
 ) -> Candidate | None:
     """Runs the solver on unit vectors that stand for x0 and each output. It is linear in those."""
-    units = torch.eye(calls + 1, dtype=time_dtype(like), device=like.device)[:, None]
+    units = torch.eye(calls + 1, dtype=widest_dtype(like), device=like.device)[:, None]
     path, times, states = field.path, [], []
 
     def model(x: Tensor, t: Tensor) -> Tensor:
