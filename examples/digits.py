@@ -11,7 +11,7 @@ import fmkernels as fm
 from examples.datasets import draw, energy_distance, load
 from examples.mlp import VelocityMLP, train
 
-BATCH = 256
+BATCH, SAMPLES = 256, 1000
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -45,7 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
         options.steps,
         "training",
     )
-    noise = torch.randn(1000, *data.shape[1:], device=options.device)
+    noise = torch.randn(SAMPLES, *data.shape[1:], device=options.device)
     samples = fm.sample(model, noise, steps=50, progress=True)
 
     print("energy distance to held-out data (0 is best)")

@@ -153,7 +153,10 @@ class Sums:
                 form = cf.plus(form, self.size * tableau.rows[row][stage], [(1.0, saved)])
         if not slope:
             return form
-        return cf.plus(form, self.size * tableau.rows[row][len(self.saved)], slope)
+        # The small terms come first, so that they are rounded to the state's size only once.
+        return cf.plus(
+            cf.plus((), self.size * tableau.rows[row][len(self.saved)], slope), 1.0, form
+        )
 
     def write(self, field: Field, slope: Form, exact: bool) -> tuple[State, list[Tensor | None]]:
         """The next stage's state, and what is saved from then on."""

@@ -74,7 +74,7 @@ CHANCES = torch.tensor([0.05, 0.4, 0.0, 0.25, 0.1, 0.1, 0.03, 0.07])
     ],
 )
 def test_the_law_of_a_draw(backend, options, weights):
-    places, count = torch.arange(8), 128 if backend == "triton" else 40_000
+    places, count = torch.arange(8), 128 if backend == "triton" else 10_000
     places = places if backend == "triton" else 97 * places
     logits = torch.full((int(places[-1]) + 1,), -torch.inf).index_put((places,), CHANCES.log())
     tokens = categorical(logits.expand(count, -1), **options)

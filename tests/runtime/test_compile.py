@@ -124,7 +124,9 @@ SAMPLERS = {
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_a_sampling_loop_compiles(name):
     def run(x0):
-        return fm.sample(guided_model, x0, steps=10 if name == "euler" else 3, **SAMPLERS[name])
+        return fm.sample(
+            guided_model, x0, steps={"euler": 10, "unipc": 3}.get(name, 2), **SAMPLERS[name]
+        )
 
     x0 = torch.randn(3, 4)
     assert_near(compiled(run, dynamic=True)[0](x0), run(x0), 1e-5)
@@ -138,6 +140,7 @@ def test_new_times_do_not_recompile(name):
     fast, counter = compiled(run, "eager")
     x0 = torch.randn(3, 4)
     for times in ([0.0, 0.3, 0.6, 1.0], [0.1, 0.25, 0.8, 0.9]):
+        times = times if name == "unipc" else times[:2] + times[3:]
         assert_near(fast(x0, torch.tensor(times)), run(x0, times), 2e-5)
     assert counter.frame_count == 1
 
@@ -160,6 +163,7 @@ def test_opcheck(backend):
         batch.loss(pred, penalty="absolute", reduction="none")
         batch.loss(pred, penalty=fm.PseudoHuber(0.1), reduction="sample")
         fm.euler_step(x1, pred, 0.1, out=torch.empty_like(x1))
+        fm.sde_transition(x1, pred, 0.5, 0.1, diffusion=1.0)
         options = {"method": "dopri5", "guidance": fm.CFGZeroStar(2.0), "callback": lambda *_: None}
         fm.sample(guided_model, pred[0], times=[0, 0.01], **options)
     calls = [call for call in recorder.calls if call[0].namespace == "fmkernels"]

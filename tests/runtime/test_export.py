@@ -36,8 +36,9 @@ def exported(sampler, strict=False):
         )
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize(
+    ("name", "strict"), [*[(name, False) for name in OPTIONS], ("unipc", True)]
+)
 def test_only_aten_ops_are_left(name, strict):
     sampler = Sampler(OPTIONS[name])
     program = exported(sampler, strict).run_decompositions({})

@@ -101,7 +101,17 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+# A solver's plans are the same on every back end, and the interpreter is slow.
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        (backend, name)
+        for backend in ("cpu", "triton", "reference")
+        for name in CALLS
+        if backend != "triton" or name == "unipc" or name not in METHODS
+    ],
+    indirect=["backend"],
+)
 def test_new_numbers_and_tensors_hit_the_same_plans(backend, name):
     for k in (0.31, 0.72, 0.72):
         CALLS[name](k)

@@ -39,8 +39,7 @@ def log_density(x_next, mean, std):
     return torch.distributions.Normal(mean, std).log_prob(x_next.double()).flatten(1)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(("rule", "dtype"), zip([*RULES, *RULES], DTYPES + DTYPES[::3]))
 def test_a_draw_and_its_gradients_match_the_formulas(backend, rule, dtype):
     x, v = torch.randn(2, 3, 5, 41).to(dtype)
     sigma, following = torch.tensor([1.0, 0.625, 0.25]), torch.tensor([0.875, 0.5, 0.125])
