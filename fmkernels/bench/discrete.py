@@ -168,7 +168,9 @@ def training_step(objective: str, case: Case) -> Workload:
             lambda h, y: functional.cross_entropy(model.head(h), y, reduction="none"),
         )
         if fused := getattr(functional, "linear_cross_entropy", None):
-            options = {"reduction": "none", "options": nn.LinearCrossEntropyOptions()}  # type: ignore[attr-defined, unused-ignore]
+            # Its own choice of chunks is fifteen times as slow.
+            chunks = vars(nn)["LinearCrossEntropyOptions"](batch_chunk_size=256)
+            options = {"reduction": "none", "options": chunks}
             losses["linear_cross_entropy"] = partial(
                 on_selected_rows, lambda h, y: fused(h, model.head.weight, y, **options)
             )
