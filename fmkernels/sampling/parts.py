@@ -77,7 +77,7 @@ def _zipped(results: Sequence[Any]) -> Any:
 
 def _like(sequence: Any, items: list[Any]) -> Any:
     kind = type(sequence)
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    return kind(items) if kind is tuple or kind is list else kind(*items)  # a named tuple
 
 
 class Structure:
