@@ -82,7 +82,7 @@ def compare_with_fitted(
     print("median distance to the exact solution, on noise that the fit has not seen")
     figure = Figure(figsize=(13, 4.8), layout="constrained")
     for axes, (name, samples) in zip(figure.subplots(1, 3), runs.items()):
-        error = (samples - exact).flatten(1).square().mean(1).sqrt().median()
+        error = (samples - exact).flatten(1).square().mean(1).sqrt().nanmedian()
         print(f"  {name:18}{error:8.4f}")
         draw(axes, samples, data)
         axes.set_title(f"{name}: error {error:.3f}")

@@ -50,7 +50,6 @@ def test_fused_and_plain_training_follow_one_loss_curve():
 
 @pytest.mark.parametrize("shape", [(30, 2), (30, 5), (30, 4, 6), (30, 3, 4, 4), (30, 4, 4, 1)])
 def test_the_demo_takes_the_users_array(tmp_path, capsys, monkeypatch, shape):
-    monkeypatch.setattr(digits, "BATCH", 8)
     monkeypatch.setattr(digits, "SAMPLES", 30)
     np.save(
         tmp_path / "data.npy", np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
