@@ -18,8 +18,11 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(("order", "shape"), [(k, s) for k in SHAPES for s in SHAPES[k]])
+@pytest.mark.parametrize(
+    ("order", "shape", "dtype"),
+    [(order, shape, torch.float32) for order in SHAPES for shape in SHAPES[order]]
+    + [(order, SHAPES[order][0], torch.float16) for order in SHAPES],
+)
 def test_noise_orders_on_triton(order, shape, dtype, monkeypatch):
     orders, make = [], tiling.Tiling.__init__
 

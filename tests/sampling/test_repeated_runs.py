@@ -31,6 +31,7 @@ def test_outputs_of_any_layout_and_dtype(method, dtype):
         fm.sample(lambda x, t: x[:2], x0, steps=3, method=method)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"], indirect=True)  # keys are shared
 def test_no_setting_is_mistaken_for_another(backend):
     def model(x, t):
         return fm.Guided(cond=x.cos(), uncond=x.sin())
