@@ -39,7 +39,7 @@ class Surrogate:
         return 2 * _fine_steps(calls) + 1 + _PROBES
 
     def __init__(self, samples: Samples, calls: int, history: int) -> None:
-        self.path, self.calls, self.history = samples.field.path, calls, history
+        self.path, self.calls = samples.field.path, calls
         self.lengths, self.steps = _row_lengths(calls, history), _fine_steps(calls)
         gram = torch.zeros((self.vectors(calls),) * 2, dtype=torch.float64, device="cpu")
         for batch in samples.batches:
