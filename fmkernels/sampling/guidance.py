@@ -14,7 +14,7 @@ from fmkernels._forms.coefficients import Affine, Coefficient, Form
 from fmkernels._forms.lowering import Pass
 from fmkernels._forms.program import Output
 from fmkernels._kernels.elementwise import evaluate
-from fmkernels._runtime.precision import arithmetic_dtype
+from fmkernels._runtime.precision import arithmetic_dtype, widest_dtype
 from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import (
     as_mask,
@@ -133,6 +133,8 @@ class CFG(Guidance):
         guided = cf.plus(cf.plus((), strength.scale, cond), 1.0 - strength.scale, uncond)
         if not self.rescale:
             return guided
+        if like.dtype is torch.float32:  # whose digits cancel in a variance from one pass
+            strength = Strength(strength.scale, strength.applies, widest_dtype(like))
         if self.mask is None:
             p, q, pp, qq = self._moments(like, strength, cond, guided, (_P, _Q, _PP, _QQ))
             count: Any = max(math.prod(like.shape[1:]), 1)
@@ -144,7 +146,9 @@ class CFG(Guidance):
         inverse = cf.reciprocal(count)
         cond_spread, spread = pp - p * p * inverse, qq - q * q * inverse
         # A sample that is constant, up to rounding, has no spread to match.
-        varies = cf.positive(spread - 8 * torch.finfo(arithmetic_dtype(like.dtype)).eps * qq)
+        values = torch.finfo(arithmetic_dtype(like.dtype))
+        sums = torch.finfo(strength.norm_dtype) if strength.norm_dtype else values
+        varies = cf.positive(spread - 8 * (sums.eps + values.eps**2) * qq)
         ratio = cf.select(varies, cf.divide(cond_spread, cf.select(varies, spread, 1.0)), 1.0)
         gain = self.rescale * cf.sqrt(cf.at_least(ratio, 1e-30)) + (1.0 - self.rescale)
         return cf.plus((), gain, guided)

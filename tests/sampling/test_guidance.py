@@ -73,6 +73,12 @@ def test_constant_and_equal_predictions(instruction_set, name, value):
     torch.testing.assert_close(result, y)
 
 
+def test_rescale_of_nearly_constant_predictions(backend):
+    cond, uncond = 3 + 0.01 * torch.randn(2, 4, 6, 5)
+    result = fm.guide(fm.Guided(cond=cond, uncond=uncond), cond, 0.4, RULES["rescale"][0]())
+    assert_near(result, rescaled(cond.double(), uncond.double()))
+
+
 def model(x, t):
     return fm.Guided(cond=(x + t[:, None, None]).sin(), uncond=0.5 * x.cos())
 
