@@ -3,9 +3,10 @@
 #include <atomic>
 #include <stdexcept>
 
+#define FM_ROW_ENTRY_POINT(name, isa) isa::run_##name,
 #define FM_ENTRY_POINTS(isa)                                                         \
   isa::run_elementwise, isa::run_prelude, isa::solve_assignment, isa::run_posterior, \
-      isa::run_token_loss, isa::run_token_gradient, isa::run_categorical, isa::run_mixture
+      FM_ROW_KERNELS(FM_ROW_ENTRY_POINT, isa)
 
 namespace fm {
 namespace {

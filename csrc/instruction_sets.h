@@ -18,13 +18,14 @@ using RunPrelude = void(const Prelude&, char* const* buffers, const double* numb
 using SolveAssignment = double(const AssignmentProblem&);
 using RunPosterior = void(const PosteriorProblem&);
 
-#define FM_DECLARE_ENTRY_POINTS(isa)                                        \
-  namespace isa {                                                           \
-  RunElementwise run_elementwise;                                           \
-  RunPrelude run_prelude;                                                   \
-  SolveAssignment solve_assignment;                                         \
-  RunPosterior run_posterior;                                               \
-  RunRows run_token_loss, run_token_gradient, run_categorical, run_mixture; \
+#define FM_DECLARE_ROW_KERNEL(name, declarator) RunRows declarator run_##name;
+#define FM_DECLARE_ENTRY_POINTS(isa)      \
+  namespace isa {                         \
+  RunElementwise run_elementwise;         \
+  RunPrelude run_prelude;                 \
+  SolveAssignment solve_assignment;       \
+  RunPosterior run_posterior;             \
+  FM_ROW_KERNELS(FM_DECLARE_ROW_KERNEL, ) \
   }
 
 FM_DECLARE_ENTRY_POINTS(baseline)
@@ -37,7 +38,7 @@ struct InstructionSet {
   RunPrelude* run_prelude;
   SolveAssignment* solve_assignment;
   RunPosterior* run_posterior;
-  RunRows *run_token_loss, *run_token_gradient, *run_categorical, *run_mixture;
+  FM_ROW_KERNELS(FM_DECLARE_ROW_KERNEL, *)
 };
 
 // Those that this processor runs, narrowest first.

@@ -42,19 +42,25 @@ class Block(nn.Module):
 
 
 class DiT(nn.Module):
-    """A token is a run of the flattened sample. The label `classes` stands for no label."""
+    """A token is a run of the flattened sample. The label `classes` stands for no label.
 
-    def __init__(self, size: int, classes: int, width: int = 64, depth: int = 3) -> None:
+    With two `times`, it takes t and s, and predicts the mean velocity between them.
+    """
+
+    def __init__(
+        self, size: int, classes: int, width: int = 64, depth: int = 3, times: int = 1
+    ) -> None:
         super().__init__()
         self.patch = max(math.ceil(size / _MOST_TOKENS), math.isqrt(size))
         self.embed = nn.Linear(self.patch, width)
         self.places = nn.Parameter(0.5 * torch.randn(math.ceil(size / self.patch), width))
-        self.time, self.label = nn.Linear(16, width), nn.Embedding(classes + 1, width)
+        self.time, self.label = nn.Linear(16 * times, width), nn.Embedding(classes + 1, width)
         self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
         self.modulation, self.last = _zero_linear(width, 2 * width), _zero_linear(width, self.patch)
 
-    def forward(self, x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
-        angles = t[:, None] * (math.pi / 2 * torch.arange(1, 9, device=t.device))
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor, s: Tensor | None = None) -> Tensor:
+        times = t[:, None] if s is None else torch.stack([t, s - t], 1)
+        angles = (times[..., None] * (math.pi / 2 * torch.arange(1, 9, device=t.device))).flatten(1)
         condition = silu(
             self.time(torch.cat([angles.cos(), angles.sin()], 1)) + self.label(labels)
         )[:, None]

@@ -1,4 +1,5 @@
 """Trains a class-conditional DiT, alone or under torchrun with DDP or FSDP2, and samples with CFG.
+With --mean-flow, the guidance is trained in, and a sample takes one call.
 
 Every draw depends only on the seed and the step, and each rank takes its rows of the whole batch.
 So a run resumes exactly, and sees the same data and noise on any number of ranks.
@@ -41,6 +42,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--accumulate", type=int, default=2, help="backward passes in a step")
     add("--parallel", choices=("ddp", "fsdp"), default="ddp", help="under torchrun")
     add("--precision", choices=("bfloat16", "float32"), default="bfloat16", help="of autocast")
+    add("--mean-flow", action="store_true", help="train for one-step sampling")
     add("--compile", action="store_true")
     add("--guidance", type=float, default=2.0, help="the scale of CFG")
     add("--save-every", type=int, default=200, help="steps")
@@ -62,7 +64,8 @@ class Trainer:
         self.data, self.labels = load(options.data, options.labels)
         self.classes = int(self.labels.max()) + 1
         torch.manual_seed(options.seed)
-        network = DiT(self.data[0].numel(), self.classes).to(device)
+        network = DiT(self.data[0].numel(), self.classes, times=1 + options.mean_flow)
+        network.to(device)
         if options.compile:
             for block in network.blocks:
                 block.compile()
@@ -76,9 +79,29 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 2e-3)
         self.checkpoint = options.out / "checkpoint.pt"
 
-    def predict(self, x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
+    def predict(self, x: Tensor, t: Tensor, labels: Tensor, s: Tensor | None = None) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, self.options.precision == "bfloat16"):
-            return self.model(x, t, labels)
+            return self.model(x, t, labels, s)
+
+    def mean_velocity(self, x: Tensor, t: Tensor, s: Tensor, labels: Tensor) -> Tensor:
+        return self.predict(x, t, labels, s)
+
+    def loss(self, x1: Tensor, x0: fm.Noise, t: Tensor, s: Tensor, labels: Tensor) -> Tensor:
+        if not self.options.mean_flow:
+            batch = fm.sample_path(x1, x0=x0, t=t)
+            return batch.loss(self.predict(batch.x_t, batch.t, labels))
+        # Labels were dropped by the step's own generator.
+        guidance = fm.TrainingGuidance(self.options.guidance, {"labels": self.classes}, dropout=0)
+        return fm.mean_flow_loss(
+            self.mean_velocity,
+            x1,
+            x0=x0,
+            t=t,
+            s=s,
+            improved=True,
+            conditions={"labels": labels},
+            guidance=guidance,
+        )
 
     def step(self, step: int) -> float:
         """Returns this rank's loss."""
@@ -90,6 +113,11 @@ class Trainer:
         labels = self.labels[rows].masked_fill(
             torch.rand(size, generator=generator) < _LABEL_DROPOUT, self.classes
         )
+        ends = times
+        if self.options.mean_flow:  # half of the rows get a second time, nearer the data
+            others = fm.LogitNormal()(rows, generator=generator)
+            others = others.where(torch.rand(size, generator=generator) < 0.5, times)
+            times, ends = times.minimum(others), times.maximum(others)
 
         share, total = size // (accumulate * self.ranks), torch.zeros((), device=self.device)
         for part in range(accumulate):
@@ -98,12 +126,9 @@ class Trainer:
             x1 = self.data[rows[mine]].to(self.device)
             offset = (first, *[0] * (x1.ndim - 1))
             x0 = fm.noise_like(x1, seed=seed, full_shape=(size, *x1.shape[1:]), offset=offset)
-            batch = fm.sample_path(x1, x0=x0, t=times[mine].to(self.device))
+            t, s, own_labels = [x[mine].to(self.device) for x in (times, ends, labels)]
             with self._gradient_sync(part == accumulate - 1):
-                loss = (
-                    batch.loss(self.predict(batch.x_t, batch.t, labels[mine].to(self.device)))
-                    / accumulate
-                )
+                loss = self.loss(x1, x0, t, s, own_labels) / accumulate
                 loss.backward()
             total += loss.detach()
         self.optimizer.step()
@@ -138,8 +163,10 @@ class Trainer:
     def sample(self) -> Tensor:
         """A hundred samples, the classes in turn. With FSDP, every rank must take part."""
         labels = torch.arange(100, device=self.device) % self.classes
-        model = partial(with_and_without_labels, self.predict, labels=labels, classes=self.classes)
         noise = torch.randn(len(labels), *self.data.shape[1:], device=self.device)
+        if self.options.mean_flow:
+            return fm.sample(partial(self.mean_velocity, labels=labels), noise, method="flow_map")
+        model = partial(with_and_without_labels, self.predict, labels=labels, classes=self.classes)
         return fm.sample(
             model, noise, steps=16, method="unipc", guidance=fm.CFG(self.options.guidance)
         )

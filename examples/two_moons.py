@@ -1,4 +1,4 @@
-"""Two moons with independent pairs, with OT pairs and after one reflow, beside the exact field."""
+"""Two moons with independent pairs, OT pairs of two kinds, and reflow, beside the exact field."""
 
 import argparse
 from collections.abc import Callable
@@ -22,10 +22,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--steps", type=int, default=3000, help="of each training; default: %(default)s"
     )
+    parser.add_argument("--points", type=int, default=20_000, help="default: %(default)s")
     parser.add_argument("--out", type=Path, default=Path("results/two_moons.png"))
     options = parser.parse_args(arguments)
     torch.manual_seed(0)
-    data = torch.from_numpy(make_moons(20_000, noise=0.05, random_state=0)[0]).float()
+    data = torch.from_numpy(make_moons(options.points, noise=0.05, random_state=0)[0]).float()
     data = 2 * (data - data.mean(0))
 
     def rows() -> Tensor:
@@ -34,6 +35,14 @@ def main(arguments: list[str] | None = None) -> None:
     independent, paired = VelocityMLP(2, 64, 2), VelocityMLP(2, 64, 2)
     train(independent, lambda: fm.sample_path(data[rows()]), options.steps, "independent")
     train(paired, lambda: fm.sample_path(data[rows()], coupling="ot"), options.steps, "OT")
+
+    transport, assigned = fm.SemiDiscreteOT(data).fit(), VelocityMLP(2, 64, 2)
+
+    def assigned_pairs() -> fm.PathSample:
+        x0 = torch.randn(BATCH, 2)
+        return fm.sample_path(data[transport.assign(x0)], x0=x0)
+
+    train(assigned, assigned_pairs, options.steps, "semi-discrete OT")
 
     # Reflow trains on the pairs that the first model's own flow makes.
     starts = torch.randn_like(data)
@@ -51,10 +60,11 @@ def main(arguments: list[str] | None = None) -> None:
     models: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
         "exact field": fm.MarginalField(data),
         "independent": independent,
-        "OT coupling": paired,
+        "OT in each batch": paired,
+        "semi-discrete OT": assigned,
         "reflow": reflowed,
     }
-    noise, figure = torch.randn(2000, 2), Figure(figsize=(11, 6.4), layout="constrained")
+    noise, figure = torch.randn(2000, 2), Figure(figsize=(13.5, 6.4), layout="constrained")
     columns = figure.subplots(3, len(models), sharex=True, sharey=True).T
     for (name, model), (top, *lower) in zip(models.items(), columns):
         tracks = fm.sample(model, noise[:120], steps=50, trajectory=True)

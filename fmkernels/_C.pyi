@@ -89,7 +89,7 @@ def row_launcher(
     kernel: str,
     buffers: Buffers,
     sizes: Sequence[int],
-    vocabulary: int,
+    width: int,
     arrays: Sequence[tuple[int, int, Sequence[int], int]],
     options: Sequence[int],
     count_threads: Callable[[], int],

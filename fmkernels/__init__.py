@@ -5,10 +5,14 @@ from fmkernels._runtime.context import use_backend
 from fmkernels.couplings import Coupling, EntropicOT, ExactOT
 from fmkernels.couplings.assignment import linear_assignment
 from fmkernels.couplings.exact import ot_permutation
+from fmkernels.couplings.semi_discrete import SemiDiscreteOT
 from fmkernels.couplings.sinkhorn import sinkhorn_plan
 from fmkernels.losses import PseudoHuber
 from fmkernels.marginal_field import MarginalField
 from fmkernels.noise import Noise, noise_like
+from fmkernels.one_step.attention import attention, fused_attention
+from fmkernels.one_step.mean_flow import TrainingGuidance, mean_flow_loss
+from fmkernels.one_step.optimal_flow import optimal_flow_loss
 from fmkernels.paths import (
     BrownianBridge,
     ConstantNoise,
@@ -79,20 +83,24 @@ __all__ = [
     "Polynomial",
     "PseudoHuber",
     "SD3Weighting",
+    "SemiDiscreteOT",
     "SiTDiffusion",
     "Stratified",
     "SwayGrid",
     "TimeSampler",
+    "TrainingGuidance",
     "Transition",
     "Uniform",
     "UniformGrid",
     "VariancePreserving",
     "Weighting",
+    "attention",
     "cfm_loss",
     "convert",
     "discrete",
     "euler_step",
     "fit_solver",
+    "fused_attention",
     "guide",
     "interpolate",
     "interpolate_with_target",
@@ -100,7 +108,9 @@ __all__ = [
     "langevin_step",
     "linear_assignment",
     "log_likelihood",
+    "mean_flow_loss",
     "noise_like",
+    "optimal_flow_loss",
     "ot_permutation",
     "regression_loss",
     "resolution_shift",

@@ -140,3 +140,16 @@ def assert_counts_follow(tokens, law):
 def assert_same_counts(a, b):
     a, b = (torch.bincount(x, minlength=int(max(a.max(), b.max())) + 1) for x in (a, b))
     assert ((a - b).abs() <= 4.5 * (a + b).sqrt()).all()
+
+
+class Attending(torch.nn.Module):
+    """A model of the mean velocity, for `[B, L, 8]`."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout, "gelu", batch_first=True)
+        self.times, self.gain = torch.nn.Linear(3, 8), torch.nn.Buffer(torch.tensor(1.5))
+
+    def forward(self, x, t, s, labels=None):
+        extra = torch.stack([t, s, 0 * t if labels is None else labels.to(t)], 1)
+        return self.gain * self.layer(x + self.times(extra).sin()[:, None])

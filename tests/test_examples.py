@@ -16,6 +16,7 @@ from examples import (
     digits,
     fitted_solvers,
     mlp,
+    optimal_flow,
     reward,
     train_dit,
     two_moons,
@@ -75,7 +76,7 @@ def test_the_other_examples_draw_their_pictures(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(compare_solvers, "BATCH", 4)
     digits.main(["--steps", "2", "--calls", "2", "--out", str(tmp_path / "demo")])
     compare_solvers.main(["--out", str(tmp_path / "demo"), "--rounds", "1"])
-    two_moons.main(["--steps", "2", "--out", str(tmp_path / "moons.png")])
+    two_moons.main(["--steps", "2", "--points", "200", "--out", str(tmp_path / "moons.png")])
     train_dit.main(
         ["--steps", "2", "--batch", "4", "--precision", "float32", "--out", str(tmp_path / "dit")]
     )
@@ -88,6 +89,15 @@ def test_the_other_examples_draw_their_pictures(tmp_path, monkeypatch, capsys):
         quick = ["--calls", "2", "--noises", "4", "--steps", "2"]
         fitted_solvers.main([model, "--results", str(tmp_path), *quick])
         assert capsys.readouterr().out.splitlines()[-1].startswith("| 2 ")
+
+
+def test_the_dit_trains_for_one_step(tmp_path):
+    train_dit.main(["--mean-flow", "--steps", "2", "--batch", "4", "--out", str(tmp_path)])
+    assert (tmp_path / "samples.png").stat().st_size > 1000
+
+
+def test_optimal_flow_matching_recovers_the_map_between_gaussians():
+    assert optimal_flow.main(["--steps", "120", "--dims", "2"]) < 0.005
 
 
 def test_the_recipe_for_reinforcement_learning_raises_the_reward():

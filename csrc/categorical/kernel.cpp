@@ -27,7 +27,7 @@ class Drawer {
         top_k_(arguments.numbers[1]),
         top_p_(arguments.numbers[2]),
         barred_(arguments.numbers[3]),
-        size_(std::max<int64_t>(problem.vocabulary, kLanes<T>)),
+        size_(std::max<int64_t>(problem.width, kLanes<T>)),
         weights_(thread_buffer<T, kRowWeights>(size_)),
         block_sums_(thread_buffer<double, kBlockSums>(size_ / kBlock)) {}
 
@@ -46,7 +46,7 @@ class Drawer {
 
  private:
   Row<T, T> weights() const { return {weights_, size_}; }
-  bool bars() const { return barred_ >= 0 && barred_ < problem_.vocabulary; }
+  bool bars() const { return barred_ >= 0 && barred_ < problem_.width; }
 
   bool draw(const RowCursor& at) {
     const T padding = reading_ == kWeights ? 0 : -kInfinite<T>;
@@ -226,7 +226,7 @@ class Drawer {
 
 std::string FM_ISA::run_categorical(const RowProblem& problem, const RowArguments& arguments) {
   const bool wide = problem.arrays[kLogits].dtype == Dtype::kFloat64;
-  return for_runs_of_rows(problem, arguments, problem.vocabulary + 64,
+  return for_runs_of_rows(problem, arguments, problem.width + 64,
                           [&](RowCursor& at, int64_t count) {
                             return wide ? Drawer<double>(problem, arguments).run(at, count)
                                         : Drawer<float>(problem, arguments).run(at, count);

@@ -16,15 +16,9 @@ struct Block {
   Vec<T> vectors[kBlockVectors];
 };
 
-// Unrolled before the compiler decides what stays in memory, as a loop would not be.
-template <class Action, int... K>
-FM_INLINE void each_vector(Action action, std::integer_sequence<int, K...>) {
-  (action(K), ...);
-}
-
 template <class Action>
 FM_INLINE void each_vector(Action action) {
-  each_vector(action, std::make_integer_sequence<int, kBlockVectors>());
+  unrolled<kBlockVectors>(action);
 }
 
 // The block whose k-th vector is `function` of the k-th vectors of `blocks`.

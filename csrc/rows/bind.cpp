@@ -1,4 +1,4 @@
-// Launches the kernels over tokens. fmkernels/_kernels has checked each call against its tensors.
+// Launches the kernels over rows. fmkernels/_kernels has checked each call against its tensors.
 #include <map>
 
 #include "runtime/fresh_pages.h"
@@ -31,7 +31,7 @@ struct RowLauncher {
     std::string fault;
     {
       std::optional<py::gil_scoped_release> release;
-      if (problem.rows * problem.vocabulary >= 2 * kElementsPerThread) release.emplace();
+      if (problem.rows * problem.width >= 2 * kElementsPerThread) release.emplace();
       fault = (instruction_set().*kernel)(problem, arguments);
     }
     if (!fault.empty()) throw py::value_error(fault);
@@ -42,17 +42,15 @@ struct RowLauncher {
 using ArraySpec = std::tuple<int, int, std::vector<int64_t>, int64_t>;
 
 py::object row_launcher(const std::string& name, const Buffers& buffers, std::vector<int64_t> sizes,
-                        int64_t vocabulary, const std::vector<ArraySpec>& arrays,
+                        int64_t width, const std::vector<ArraySpec>& arrays,
                         std::vector<int64_t> options, py::object count_threads) {
+#define FM_NAMED_KERNEL(name, ...) {#name, &InstructionSet::run_##name},
   static const std::map<std::string, RunRows * InstructionSet::*> kKernels{
-      {"token_loss", &InstructionSet::run_token_loss},
-      {"token_gradient", &InstructionSet::run_token_gradient},
-      {"categorical", &InstructionSet::run_categorical},
-      {"mixture", &InstructionSet::run_mixture}};
+      FM_ROW_KERNELS(FM_NAMED_KERNEL, )};
   if (arrays.size() > kMostRowArrays || buffers.size() > kMostRowArrays) {
     throw py::value_error("too many operands for one launch");
   }
-  RowProblem problem{std::move(sizes), 1, vocabulary, {}, std::move(options)};
+  RowProblem problem{std::move(sizes), 1, width, {}, std::move(options)};
   for (int64_t size : problem.sizes) problem.rows *= size;
   for (const auto& [buffer, dtype, strides, step] : arrays) {
     problem.arrays.push_back({buffer, static_cast<Dtype>(dtype), strides, step});

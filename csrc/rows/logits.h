@@ -9,17 +9,6 @@
 namespace fm {
 namespace {
 
-template <class T>
-constexpr T kInfinite = std::numeric_limits<T>::infinity();
-constexpr double kLog2E = 1 / kLn2;
-
-// 2^x for x <= 0. It is 0 where products with it would be subnormal, which is slow, and keeps NaN.
-template <class V>
-FM_INLINE V weight_of(V x) {
-  using T = Lane<V>;
-  return x < T(std::is_same_v<T, float> ? -100 : -900) ? V{} : exp2_in_range(x);
-}
-
 // A thread's own memory, with room for whole vectors past `size`.
 template <class T, int Purpose>
 T* thread_buffer(int64_t size) {
@@ -88,7 +77,7 @@ struct Row {
 template <class T, int Purpose, class Action>
 FM_INLINE auto with_row(const RowProblem& problem, const RowCursor& at, int k, T padding,
                         Action action) {
-  const int64_t size = problem.vocabulary, step = problem.arrays[k].step;
+  const int64_t size = problem.width, step = problem.arrays[k].step;
   const T* data = reinterpret_cast<const T*>(at.address(k));
   if (step != 1 || size < kLanes<T> || !streams_directly<T>(at.dtype(k))) {
     T* copy = thread_buffer<T, Purpose>(size);

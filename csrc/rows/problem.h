@@ -1,5 +1,6 @@
-// What the kernels over tokens share: each walks the tokens' shape, and calls a position a row.
-// fmkernels/_kernels/rows.py describes the arrays, and each kernel says which are which.
+// What the kernels over rows share. Each walks a shape whose positions hold a row: a token's
+// logits, a query or a point. fmkernels/_kernels/rows.py describes the arrays, and each kernel says
+// which are which.
 #pragma once
 
 #include <string>
@@ -9,18 +10,18 @@
 
 namespace fm {
 
-constexpr int kMostRowArrays = 8, kMostRowNumbers = 4;
+constexpr int kMostRowArrays = 10, kMostRowNumbers = 4;
 
 struct RowArray {
   int buffer;  // its place among the call's operands and outputs, or -1 if it is absent
   Dtype dtype;
   std::vector<int64_t> strides;
-  int64_t step;  // along the vocabulary
+  int64_t step;  // within a row
 };
 
 struct RowProblem {
   std::vector<int64_t> sizes;
-  int64_t rows, vocabulary;
+  int64_t rows, width;
   std::vector<RowArray> arrays;
   std::vector<int64_t> options;
 };
@@ -33,5 +34,10 @@ struct RowArguments {
 
 // Returns what is wrong with the values that it read, or nothing.
 using RunRows = std::string(const RowProblem&, const RowArguments&);
+
+// Applies `each` to the name of every such kernel.
+#define FM_ROW_KERNELS(each, ...)                                                                \
+  each(token_loss, __VA_ARGS__) each(token_gradient, __VA_ARGS__) each(categorical, __VA_ARGS__) \
+      each(mixture, __VA_ARGS__) each(attention, __VA_ARGS__) each(nearest, __VA_ARGS__)
 
 }  // namespace fm

@@ -25,7 +25,7 @@ class RowCursor {
   FM_INLINE void next() {
     if (--left_in_run_ == 0) return seek(row_ + 1);
     ++row_;
-    for (int k = 0; k < kMostRowArrays; ++k) addresses_[k] += steps_[k];
+    for (int k = 0; k < kMostWalked; ++k) addresses_[k] += steps_[k];
   }
 
   int64_t row() const { return row_; }
@@ -44,6 +44,8 @@ class RowCursor {
   double real(int k) const { return dtype(k) == Dtype::kFloat64 ? at<double>(k) : at<float>(k); }
 
  private:
+  static constexpr int kMostWalked = 8;
+
   void seek(int64_t row) {
     row_ = row;
     left_in_run_ = problem_.sizes.back() - row % problem_.sizes.back();
@@ -62,7 +64,7 @@ class RowCursor {
   const RowArguments& arguments_;
   const int arrays_;
   int64_t row_, left_in_run_;
-  uintptr_t addresses_[kMostRowArrays] = {}, steps_[kMostRowArrays] = {};
+  uintptr_t addresses_[kMostWalked] = {}, steps_[kMostWalked] = {};
 };
 
 // Calls `run(cursor, count)` on runs of rows, each of about `cost` elements' work. Threads take

@@ -21,6 +21,17 @@ FM_INLINE V exp2_in_range(V x) {
   return polynomial(kSeries, x - (shifted - kRounder)) * (V)((Bits)shifted << kMantissaBits);
 }
 
+template <class T>
+constexpr T kInfinite = std::numeric_limits<T>::infinity();
+constexpr double kLog2E = 1 / kLn2;
+
+// 2^x for x <= 0. It is 0 where products with it would be subnormal, which is slow, and keeps NaN.
+template <class V>
+FM_INLINE V weight_of(V x) {
+  using T = Lane<V>;
+  return x < T(std::is_same_v<T, float> ? -100 : -900) ? V{} : exp2_in_range(x);
+}
+
 struct VectorMath {
   using V = Vec<double>;
 

@@ -26,6 +26,12 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kVectorRegisters = 32;
+#else
+constexpr int kVectorRegisters = 16;
+#endif
+
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
@@ -47,6 +53,18 @@ template <class V>
 using Lane = std::remove_cv_t<std::remove_reference_t<decltype(std::declval<V>()[0])>>;
 template <class V>
 constexpr int kLanesOf = sizeof(V) / sizeof(Lane<V>);
+
+// Calls `action(k)` for k below Count. It is unrolled before the compiler decides what stays in
+// memory, as a loop would not be.
+template <class Action, int... K>
+FM_INLINE void unrolled(Action action, std::integer_sequence<int, K...>) {
+  (action(K), ...);
+}
+
+template <int Count, class Action>
+FM_INLINE void unrolled(Action action) {
+  unrolled(action, std::make_integer_sequence<int, Count>());
+}
 
 template <class V>
 FM_INLINE V load(const void* from) {
@@ -201,6 +219,18 @@ FM_INLINE V spread_max(V value) {
 template <class V>
 FM_INLINE V spread_sum(V value) {
   return spread(value, [](V a, V b) FM_LAMBDA { return a + b; });
+}
+
+template <class Flags>
+FM_INLINE bool any_lane(Flags flags) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)flags, (__m512i)flags);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)flags);
+#else
+  const Longs words = (Longs)flags;
+  return words[0] | words[1];
+#endif
 }
 
 // The 64-bit product of each lane's low word and `factor`.

@@ -23,7 +23,7 @@ struct Target {
 class Targets {
  public:
   Targets(const RowProblem& problem, const RowArguments& arguments)
-      : vocabulary_(problem.vocabulary),
+      : vocabulary_(problem.width),
         objective_(Objective(problem.options[0])),
         spare_(arguments.numbers[0]) {}
 
@@ -126,7 +126,7 @@ FM_INLINE void differentiate(const Row<T, Stored>& row, const Target& target, co
 template <class T, class To>
 std::string differentiate_rows(const RowProblem& problem, const Targets& targets, RowCursor& at,
                                int64_t count) {
-  const int64_t size = problem.vocabulary;
+  const int64_t size = problem.width;
   for (Target target; count--; at.next()) {
     if (!targets.read(at, target)) return targets.fault(target);
     To* to = &at.at<To>(kGradient);
@@ -154,7 +154,7 @@ std::string FM_ISA::run_token_loss(const RowProblem& problem, const RowArguments
   const Targets targets(problem, arguments);
   const auto run =
       problem.arrays[kLogits].dtype == Dtype::kFloat64 ? score_rows<double> : score_rows<float>;
-  return for_runs_of_rows(problem, arguments, problem.vocabulary + kRowCost,
+  return for_runs_of_rows(problem, arguments, problem.width + kRowCost,
                           [&](RowCursor& at, int64_t n) { return run(problem, targets, at, n); });
 }
 
@@ -167,9 +167,9 @@ std::string FM_ISA::run_token_gradient(const RowProblem& problem, const RowArgum
                                                : differentiate_rows<float, float>;
   if (arguments.data[kGradient] != arguments.data[kLogits]) {
     advise_fresh_pages(arguments.data[kGradient],
-                       problem.rows * problem.vocabulary * element_size(dtype));
+                       problem.rows * problem.width * element_size(dtype));
   }
-  return for_runs_of_rows(problem, arguments, problem.vocabulary + kRowCost,
+  return for_runs_of_rows(problem, arguments, problem.width + kRowCost,
                           [&](RowCursor& at, int64_t n) { return run(problem, targets, at, n); });
 }
 

@@ -1,7 +1,7 @@
-"""What the kernels over tokens share. Each walks the tokens' shape, and calls a position a *row*.
+"""What the kernels over rows share. A *row* is a token's logits, a query, or a point.
 
 A kernel names its arrays in a fixed order, with None for one that is absent. They align with the
-leading axes of the tokens and broadcast. Logits have one more axis, the vocabulary.
+leading axes of the walked shape and broadcast. Those that hold rows have one more axis.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fmkernels import _C
-from fmkernels._kernels.elementwise.layout import broadcast_strides, small_layout
+from fmkernels._kernels.elementwise.layout import Layout, broadcast_strides, small_layout
 from fmkernels._runtime.binding import buffers
 from fmkernels._runtime.context import is_readable
 from fmkernels._runtime.kernel import Launch, require
@@ -65,11 +65,11 @@ class Array(NamedTuple):
     buffer: int  # its place among the operands and the new outputs, or -1
     dtype: torch.dtype
     strides: tuple[int, ...]
-    step: int  # along the vocabulary
+    step: int  # within a row
 
 
 class Walk:
-    """A call's arrays over the fewest axes.
+    """A call's arrays over the fewest axes, or over the shape's own unless it `merges`.
 
     `places` gives each array's place among the operands and then the outputs, or None.
     """
@@ -80,6 +80,7 @@ class Walk:
         operands: Sequence[Tensor],
         outputs: Sequence[Tensor],
         places: Sequence[int | None],
+        merges: bool = True,
     ) -> None:
         self.operands, self.outputs = operands, outputs
         tensors, rank = [*operands, *outputs], len(shape)
@@ -87,7 +88,7 @@ class Walk:
             k: broadcast_strides(x.shape[:rank], x.stride()[:rank], rank)
             for k, x in enumerate(tensors)
         }
-        layout = small_layout([shape], strides)
+        layout = small_layout([shape], strides) if merges else Layout(tuple(shape), 0, strides)
         self.sizes, self.arrays = layout.sizes, []
         for k in places:
             if k is None:
@@ -95,15 +96,15 @@ class Walk:
             else:
                 x = tensors[k]
                 buffer = 0 if k == len(operands) and x is operands[0] else k
-                step = x.stride(-1) if x.ndim > rank else 0
+                step = x.stride(-1) if x.ndim > rank and x.shape[-1] > 1 else 0
                 self.arrays.append(Array(buffer, x.dtype, layout.strides[k], step))
 
-    def on_cpu(self, kernel: str, vocabulary: int, options: Sequence[int]) -> Launch:
+    def on_cpu(self, kernel: str, width: int, options: Sequence[int]) -> Launch:
         return _C.row_launcher(
             kernel,
             buffers(self.operands, self.outputs, range(len(self.operands))),
             self.sizes,
-            vocabulary,
+            width,
             [(x.buffer, DTYPE_CODES[x.dtype], x.strides, x.step) for x in self.arrays],
             options,
             torch.get_num_threads,

@@ -50,9 +50,9 @@ def _bind(call: Call, outputs: list[Tensor]) -> Launch:
     if backend == "cpu" and device.type != "cpu":
         raise ValueError(f"the cpu back end cannot run tensors on {device}")
     if backend in kernel.launchers and all(x.numel() for x in call.operands):
-        return importlib.import_module(kernel.launchers[backend]).bind(
-            program, call.operands, outputs
-        )
+        launcher = importlib.import_module(kernel.launchers[backend])
+        if launch := launcher.bind(program, call.operands, outputs):
+            return launch
     in_place = outputs[0] is call.operands[0]
 
     def by_reference(numbers: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:

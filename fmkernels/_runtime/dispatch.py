@@ -44,6 +44,11 @@ def run(call: Call) -> Sequence[Tensor]:
     return run_planned(launch, (call, with_graph))
 
 
+def run_without_tangents(call: Call) -> Sequence[Tensor]:
+    """`run` in forward mode, on operands that have been unpacked. A compiler keeps the kernel."""
+    return call_op(call) if is_compiling() and not _traces_reference(call) else run(call)
+
+
 def run_in_place(call: Call) -> None:
     """Writes a call's one output over its first operand."""
     operands = call.operands

@@ -25,7 +25,7 @@ class Kernel:
         check: Raises ValueError for a call that could make a launcher leave its tensors.
         reference: The specification, in plain torch.
         launchers: By back end, a module whose `bind(program, operands, outputs)` gives a `Launch`.
-            Any other back end runs the reference.
+            Where that gives None, and on any other back end, the reference runs.
         example: A random call of up to about so many elements, for the conformance tests.
         gradients: From (origin, numbers, saved operands, upstream gradients), the gradients by
             operand, or None to differentiate the reference.
@@ -38,6 +38,7 @@ class Kernel:
         prepare_reference: Does with kernels whatever part of a call no transform touches.
         on_shards: Runs a call on DTensors.
         writes_in_place: A call may write its one output over its first operand.
+        rounds_midway: On a GPU, it rounds intermediate results to a half-precision operand's dtype.
         waits_for_host: It cannot be captured in a graph, nor traced through its reference.
     """
 
@@ -58,6 +59,7 @@ class Kernel:
     prepare_reference: Callable[[Call], Call] = lambda call: call
     on_shards: Callable[[Call], Sequence[Tensor]] | None = None
     writes_in_place: bool = False
+    rounds_midway: bool = False
     waits_for_host: bool = False
 
 

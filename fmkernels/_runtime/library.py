@@ -13,7 +13,8 @@ from fmkernels._runtime.kernel import Call, Kernel
 from fmkernels._runtime.launching import launch, launch_in_place
 from fmkernels._runtime.plans import run_planned
 from fmkernels._runtime.recorder import constant_type
-from fmkernels._runtime.torch_private import below_autograd, is_transformed
+from fmkernels._runtime.torch_private import below_autograd, has_other_transforms, is_transformed
+from fmkernels._runtime.transforms import unpacked
 
 Routine = TypeVar("Routine", bound=Callable[..., Any])
 
@@ -158,10 +159,13 @@ def _with_autograd(
         with below_autograd():
             return tuple(op(operands, program, numbers, backend))
 
-    if not is_transformed() and not needs_gradient(operands):
+    transformed = is_transformed() and (
+        has_other_transforms() or any(tangent is not None for tangent in unpacked(operands)[1])
+    )
+    if not transformed and not needs_gradient(operands):
         return below(numbers, *operands)
     call = Call(kernel, parse(kernel, program), tuple(numbers), operands, backend)
     # A custom op would give a transform zero tangents.
-    if is_transformed() or kernel.gradients is None:
+    if transformed or kernel.gradients is None:
         return kernel.reference(call)
     return differentiable(call, below, False)(call.numbers, *operands)

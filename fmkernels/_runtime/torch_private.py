@@ -11,9 +11,9 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["tree_leaves"]
+__all__ = ["tree_leaves", "tree_map"]
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
@@ -28,17 +28,17 @@ is_func_active = torch._C._are_functorch_transforms_active
 is_func_wrapper = _functorch.is_functorch_wrapped_tensor
 
 
-def _is_forward_mode() -> bool:
+def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
 # If any of these is true, a dispatch mode, the JIT tracer or a transform needs to see ops.
-WATCHERS = (count_dispatch_modes, is_jit_tracing, _is_forward_mode, is_func_active)
+WATCHERS = (count_dispatch_modes, is_jit_tracing, is_forward_mode, is_func_active)
 
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode autograd is on."""
-    return _is_forward_mode() or is_func_active()
+    return is_forward_mode() or is_func_active()
 
 
 def is_inside_func_grad() -> bool:
@@ -49,6 +49,14 @@ def is_inside_func_grad() -> bool:
         return True
     stack = _functorch.get_interpreter_stack()
     return any(transform.key() == _functorch.TransformType.Grad for transform in stack)
+
+
+def has_other_transforms() -> bool:
+    """Whether `torch.func` is doing anything but one `jvp`."""
+    if not is_func_active() or torch.compiler.is_dynamo_compiling():
+        return False
+    stack = _functorch.get_interpreter_stack()
+    return [transform.key() for transform in stack] != [_functorch.TransformType.Jvp]
 
 
 def is_in_backward_pass() -> bool:

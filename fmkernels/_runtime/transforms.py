@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 from torch.autograd.forward_ad import make_dual, unpack_dual
+from torch.compiler import is_dynamo_compiling
 
 from fmkernels._runtime.context import needs_gradient
 from fmkernels._runtime.kernel import Call, Tangents
@@ -19,7 +20,7 @@ def run_transformed(call: Call, run: Run) -> Sequence[Tensor] | None:
     Tangents take the kernel's rule. Batches, and gradients under `torch.func`, take the reference.
     """
     if not is_func_active():
-        primals, tangents = _unpacked(call.operands, lambda operand: True)
+        primals, tangents = unpacked(call.operands)
         if all(primal is operand for primal, operand in zip(primals, call.operands)):
             return None
         found = None if _saves_a_tangent(call, tangents) else _by_rule(call.on(primals), tangents)
@@ -32,7 +33,7 @@ def run_transformed(call: Call, run: Run) -> Sequence[Tensor] | None:
             return run(call)
     if not transform.differentiates or needs_gradient(wrapped):
         return _by_reference(call)
-    primals, tangents = _unpacked(call.operands, transform.wraps)
+    primals, tangents = unpacked(call.operands, transform.wraps)
     inner = call.on([transform.unwrapped(primal) for primal in primals])
     tangents = [None if tangent is None else transform.unwrapped(tangent) for tangent in tangents]
     with transform.suspended():
@@ -47,14 +48,15 @@ def run_transformed(call: Call, run: Run) -> Sequence[Tensor] | None:
     ]
 
 
-def _unpacked(
-    operands: Sequence[Tensor], may_be_dual: Callable[[Tensor], bool]
+def unpacked(
+    operands: Sequence[Tensor], may_be_dual: Callable[[Tensor], bool] = lambda operand: True
 ) -> tuple[Sequence[Tensor], Tangents]:
     primals, tangents = [], []
     for operand in operands:
         primal, tangent = unpack_dual(operand) if may_be_dual(operand) else (operand, None)
         primals.append(operand if tangent is None else primal)
-        tangents.append(None if tangent is None or is_symbolic_zero(tangent) else tangent)
+        is_zero = tangent is None or (not is_dynamo_compiling() and is_symbolic_zero(tangent))
+        tangents.append(None if is_zero else tangent)
     return primals, tangents
 
 

@@ -45,6 +45,8 @@ class Grid:
     numbers: Sequence[int] = ()
     formats: str = ""
     wide_sizes: bool = False
+    warps: int = WARPS
+    stages: int | None = None  # of a loop's loads in flight; by default the target's own
 
 
 def triton_launch(
@@ -143,7 +145,8 @@ def compile_grid(grid: Grid, pointers: Sequence[Pointer], misaligned: int) -> An
         sizes,
         *map(_nested, grid.constants),
         grid=(1,),
-        num_warps=WARPS,
+        num_warps=grid.warps,
+        **({} if grid.stages is None else {"num_stages": grid.stages}),
         enable_fp_fusion=True,
     )
 

@@ -10,6 +10,7 @@ from fmkernels.bench import (
     adapters,
     couplings,
     discrete,
+    one_step,
     single_ops,
     solvers,
     training,
@@ -24,6 +25,7 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     **solvers.WORKLOADS,
     **transitions.WORKLOADS,
     **discrete.WORKLOADS,
+    **one_step.WORKLOADS,
     **couplings.WORKLOADS,
     **adapters.WORKLOADS,
 }
@@ -61,6 +63,7 @@ PRESETS: dict[str, list[Case]] = {
     "gpu": [
         *grid(["train", "guided-euler"], [(16, 16, 128, 128)], _USUAL_DTYPES[::-1]),
         *grid(["guided-euler", "train"], [(128, 16, 128, 128), (256, 2), (256, 4, 32, 32)]),
+        *grid(["attention-jvp"], [(16, 4096, 384)], _USUAL_DTYPES[1:]),
         *grid(["token-kl", "categorical"], [(8, 1024, 50257)], _USUAL_DTYPES[1:]),
         *grid(["train-given", "train-cosine", "sample-unipc"], [(256, 4, 32, 32)]),
         Case("train", (16, 16, 128, 128), "bfloat16", layout="channels_last"),
@@ -80,10 +83,17 @@ PRESETS: dict[str, list[Case]] = {
         *grid(["tokens-train-kl", "tokens-train-masked"], [(8, 128, 50257)], DTYPES[:1]),
         *grid(["tokens-sample-logits", "tokens-sample"], [(2, 128, 50257)], DTYPES[:1]),
     ],
+    "one-step": [
+        *grid(["attention-jvp"], [(4096 // n, n, 384) for n in (256, 1024, 4096)], DTYPES[:1]),
+        *grid(["attention-jvp"], [(4, 1024, 384)], DTYPES[1:2]),
+        *grid(["attention-jvp-causal"], [(4, 1024, 432)], DTYPES[:1]),
+        *grid(["mean-flow-step"], [(16, 256, 16), (4, 1024, 16)], DTYPES[:1]),
+    ],
     "couplings": [
         *grid(["assignment"], [(n, d) for d in (2, 3072) for n in _PAIRED], DTYPES[:1]),
         *grid(["ot-pairing"], [(n, d) for d in (2, 64, 3072) for n in _PAIRED], DTYPES[:1]),
         *grid(["ot-step"], [(256, 2), (1024, 2), (256, 784)], DTYPES[:1]),
+        *grid(["semi-discrete-fit"], [(10000, 2), (10000, 64)], DTYPES[:1]),
         *grid(["sinkhorn"], [(256, 2), (1024, 64)], DTYPES[:1]),
         *grid(["marginal-field"], [(4096, 2), (4096, 8), (4096, 64), (256, 784)], DTYPES[:1]),
     ],
@@ -103,6 +113,7 @@ PUBLISHED = (
     "transitions",
     "discrete",
     "discrete-jobs",
+    "one-step",
     "couplings",
     "adapters",
 )
@@ -145,6 +156,8 @@ def check_case(case: Case) -> None:
         raise ValueError(f"{case.op} needs an even height and width")
     if case.op in discrete.WORKLOADS and len(case.shape) != 3:
         raise ValueError(f"{case.op} needs a shape of batch, length and vocabulary")
+    if case.op in one_step.WORKLOADS and len(case.shape) != 3:
+        raise ValueError(f"{case.op} needs a shape of batch, length and width")
     if case.op in transitions.WORKLOADS and len(case.shape) < 2:
         raise ValueError(f"{case.op} needs a shape with at least two axes")
     if case.op.startswith("cfg-rescale") and math.prod(case.shape[1:]) < 2:

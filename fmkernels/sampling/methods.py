@@ -8,9 +8,8 @@ from torch import Tensor
 from fmkernels.sampling import multistep
 from fmkernels.sampling import runge_kutta as rk
 from fmkernels.sampling.adaptive import Control, Dopri5
+from fmkernels.sampling.flow_map import FlowMap
 from fmkernels.sampling.stages import Caller, Solver, Stages, Stepper
-
-DEFAULT_STEPS = 50
 
 
 class Method(NamedTuple):
@@ -21,10 +20,7 @@ class Method(NamedTuple):
     kinds: tuple[str, ...] = ("velocity",)  # the prediction types that it asks for
     is_adaptive: bool = False
     calls: int = 1  # of the model in a step
-
-    @property
-    def default_steps(self) -> int:
-        return 1 if self.is_adaptive else DEFAULT_STEPS
+    default_steps: int = 50
 
 
 def fixed(solver: Solver) -> Callable[[Caller, Control, Tensor], Stepper]:
@@ -49,5 +45,7 @@ METHODS = {
     "rk38": _runge_kutta(rk.RK38, rk.RALSTON3),
     "dpmpp_2m": Method(fixed(multistep.Multistep(corrects=False)), kinds=multistep.KINDS),
     "unipc": Method(fixed(UNIPC), kinds=multistep.KINDS),
-    "dopri5": Method(Dopri5, is_adaptive=True),
+    "dopri5": Method(Dopri5, is_adaptive=True, default_steps=1),
 }
+# It takes another kind of model, and solves no equation.
+FLOW_MAP = Method(FlowMap, default_steps=1)

@@ -16,7 +16,7 @@ from fmkernels.sampling.fitted import Fitted, FittedSolver, fitted_steps
 from fmkernels.sampling.grids import Grid, check_on_path, refuse_beside, resolve_times
 from fmkernels.sampling.guidance import CFGZeroStar, Guidance
 from fmkernels.sampling.loop import Callback, grad_mode, integrate, steps_between, with_noise
-from fmkernels.sampling.methods import METHODS, Method, fixed
+from fmkernels.sampling.methods import FLOW_MAP, METHODS, Method, fixed
 from fmkernels.sampling.parts import Parts, Structure, Structured, each_part, first_part
 from fmkernels.sampling.per_sample import is_per_sample, steps_of_each
 from fmkernels.sampling.poles import pole_flags
@@ -24,7 +24,7 @@ from fmkernels.sampling.settings import check_setting
 from fmkernels.sampling.stages import Model, Stages, Stepper, caller_for
 from fmkernels.sampling.transitions import TRANSITIONS
 
-_NAMES = tuple(METHODS)
+_NAMES = (*METHODS, "flow_map")
 _SDE_NAMES = tuple(name for name, method in METHODS.items() if method.sde)
 
 
@@ -65,7 +65,8 @@ def sample(
         times: Instead of those three, any strictly rising or falling grid; or one for each
             sample, as a list of grids or `[B, steps + 1]`. Those that are shorter end early.
         method: "euler", "midpoint", "heun", "heun3", "rk4", "rk38" (the 3/8 rule), "dpmpp_2m",
-            "unipc", "dopri5", or a `FittedSolver`, which has its own times.
+            "unipc", "dopri5", or a `FittedSolver`, which has its own times. "flow_map" takes x +
+            (s − t) `model(x, t, s)` from each time t to the next s, by default in one step.
         guidance: A rule such as `CFG(3.0)`; the model then returns `Guided`.
         unguided: A model to call instead wherever guidance does not apply.
         diffusion: σ of the SDE, for "euler" and "heun": a number, `[B]`, a function of t, or a
@@ -135,7 +136,7 @@ def _method(method: str | FittedSolver) -> Method:
     if isinstance(method, FittedSolver):
         return Method(fixed(Fitted(method.space)), kinds=(method.space,))
     check_choice("method", method, _NAMES)
-    return METHODS[method]
+    return METHODS.get(method, FLOW_MAP)
 
 
 def _noise(state: Any, seed: Seed | None, generator: torch.Generator | None) -> Any:

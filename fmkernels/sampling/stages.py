@@ -23,7 +23,7 @@ from fmkernels.sampling.field import Field, Prediction, State
 from fmkernels.sampling.guidance import branches_of
 from fmkernels.sampling.parts import Parts, Structure, each_part, first_part, part, partwise
 
-Model: TypeAlias = Callable[[Any, Tensor], Any]
+Model: TypeAlias = Callable[..., Any]
 # Tensors, numbers and tuples of them, which a solver hands from one model call to the next.
 Memory: TypeAlias = tuple[Any, ...]
 
@@ -94,13 +94,14 @@ class Caller:
         self.fields: Any = field  # for a state in parts, one for each
         self.unguided = model if unguided is None else unguided
         self.detaches = False
+        self.later_arguments: tuple[Any, ...] = ()  # of the model, after x and t
         self.time_shape = like.shape[: 0 if isinstance(model, OdeintModel) else 1]
 
     def __call__(self, state: State, t: Any, guided: bool) -> tuple[Tensor, Sequence[Tensor]]:
         """The x that conversions use, and the model's one or two outputs."""
         exact, given = state[0], _lent(*state)
         edits = count_edits(exact) if given is exact else 0
-        output = (self.model if guided else self.unguided)(given, t)
+        output = (self.model if guided else self.unguided)(given, t, *self.later_arguments)
         branches = branches_of(output, self.field.guidance, guided)
         if given is exact and count_edits(exact) != edits:
             raise RuntimeError(_EDITED)
@@ -125,7 +126,8 @@ class CallerOfParts(Caller):
         exact, given = state[0], each_part(_lent, *state)
         watched = [x for x, own in zip(exact.items, given.items) if own is x]
         edits = [count_edits(x) for x in watched]
-        output = (self.model if guided else self.unguided)(self.structure.joined(given), t)
+        model = self.model if guided else self.unguided
+        output = model(self.structure.joined(given), t, *self.later_arguments)
         branches = branches_of(output, self.field.guidance, guided, self.structure)
         if [count_edits(x) for x in watched] != edits:
             raise RuntimeError(_EDITED)

@@ -17,16 +17,15 @@ def examples(kernel, count, size, seed=0, backend=""):
     return (kernel.example(rng, size)._replace(backend=backend) for _ in range(count))
 
 
-def assert_agree(ours, exact, slack=1):
+def assert_agree(ours, exact, slack=1, rounds_midway=False):
     for found, expected in zip(ours, exact, strict=True):
         if expected is None or found is None:
             assert all(x is None or not x.any() for x in (found, expected))
         elif found.is_floating_point():
             tolerance = slack * (torch.finfo(found.dtype).eps + 2e-5)
             largest = expected.abs().nan_to_num(0, 0, 0).max().item()
-            torch.testing.assert_close(
-                found, expected, rtol=tolerance, atol=slack * 2e-5 * (1 + largest)
-            )
+            floor = tolerance if rounds_midway else slack * 2e-5
+            torch.testing.assert_close(found, expected, rtol=tolerance, atol=floor * (1 + largest))
         else:
             assert torch.equal(found, expected)
 
@@ -48,12 +47,14 @@ def test_values_on_each_instruction_set(kernel, instruction_set, set_threads, se
 
 @pytest.mark.parametrize("seed", range(2))
 def test_values_and_layouts(kernel, backend, seed):
-    # The interpreter takes seconds over the thirty sweeps of a filtered draw.
-    count = 10 if (kernel.name, backend) == ("categorical", "triton") else 40
+    # The interpreter takes seconds over a filtered draw's thirty sweeps, or many blocks of keys.
+    count = 8 if backend == "triton" and kernel.name in ("categorical", "attention") else 40
     for call in examples(kernel, count, 3000, seed, backend):
         before = [operand.clone() for operand in call.operands]
         outputs = run(call)
-        assert_agree(outputs, kernel.reference(call))
+        assert_agree(
+            outputs, kernel.reference(call), 1, kernel.rounds_midway and backend == "triton"
+        )
         for output, fake in zip(outputs, kernel.allocate(call.program, call.operands), strict=True):
             assert (output.shape, output.stride()) == (fake.shape, fake.stride())
         assert all(map(torch.equal, before, call.operands))
@@ -111,7 +112,7 @@ def test_the_op_is_registered_rightly(kernel, backend):
     for call in examples(kernel, 3, 400, 7, backend):
         flat = library.flatten(call.program)
         assert library.parse(kernel, flat) == call.program
-        assert_agree(library.call_op(call), kernel.reference(call))
+        assert_agree(library.call_op(call), kernel.reference(call), 1, kernel.rounds_midway)
         torch.library.opcheck(op, (list(call.operands), flat, list(call.numbers), backend))
 
 

@@ -9,6 +9,7 @@ import pickle
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,9 +17,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fmkernels as fm
+from fmkernels._kernels.attention.kernel_jit import attention
 from fmkernels._kernels.categorical.kernel_jit import categorical
 from fmkernels._kernels.elementwise.kernels_jit import finish_sums, fused_pass
 from fmkernels._kernels.mixture.kernel_jit import mixture
+from fmkernels._kernels.nearest import nearest as find_nearest
+from fmkernels._kernels.nearest.kernel_jit import nearest
 from fmkernels._kernels.posterior.kernel_jit import posterior
 from fmkernels._kernels.token_loss.kernels_jit import token_gradient, token_loss
 from fmkernels._runtime import triton_launch
@@ -100,6 +104,15 @@ def transition():
     fm.sde_transition(x, x, t, t, diffusion=fm.FlowGRPO(0.7), noise=fm.noise_like(x, seed=[0] * 8))
 
 
+def attending(dtype=torch.bfloat16, width=64, **options):
+    inputs = tuple(torch.empty(2, 256, 4, width, dtype=dtype).transpose(1, 2) for _ in range(6))
+    torch.func.jvp(partial(fm.attention, **options), inputs[:3], inputs[3:])
+
+
+def searching(dims):
+    find_nearest(torch.empty(256, dims), torch.empty(5000, dims), torch.empty(5000), None)
+
+
 def other_sizes():
     """Differs from "drawn float32" and "step float32" in batch size and numbers alone."""
     for batch in (3, 16, 100):
@@ -119,6 +132,8 @@ CASES = {
     "posterior 8": lambda: fm.MarginalField(torch.rand(50, 8))(torch.rand(9, 8), 0.5),
     "tokens": tokens,
     "transition": transition,
+    "attention": lambda: attending(width=32),
+    "nearest": lambda: searching(64),
     "other sizes": other_sizes,
     "cosine": lambda: noisy((8, 4096), path=fm.Cosine(), t=fm.LogitNormal()),
     "channels_last": lambda: noisy((8, 16, 32, 32), channels_last=True),
@@ -126,6 +141,8 @@ CASES = {
 # These are slow to compile, and no different on the other targets.
 SM_90_CASES = {
     **{f"rows of {n}": lambda n=n: noisy((2**20 // n, n)) for n in (4, 100, 784, 2052)},
+    "attention 72": lambda: attending(width=72, is_causal=True),
+    "nearest 2": lambda: searching(2),
     "times on device": times_on_device,
     "few tokens": lambda: tokens(torch.float32, 33, order="entropy"),
 }
@@ -154,6 +171,7 @@ def report(target):
 def spills(launch):
     grid, pointers, misaligned, test = launch
     every = fused_pass, finish_sums, posterior, token_loss, token_gradient, categorical, mixture
+    every += attention, nearest
     kernels = {kernel.fn.__name__: kernel for kernel in every}
     grid = replace(grid, kernel=kernels[grid.kernel])
     compiled = triton_launch.compile_grid(grid, pointers, misaligned)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import fmkernels as fm
-from tests.helpers import assert_near
+from tests.helpers import Attending, assert_near
 
 CHECKS = {}
 
@@ -57,6 +57,19 @@ def gradients_are_those_of_the_joined_batch(parallel, mesh, folder):
     batch.loss(model(batch.x_t), mask=mask, denominator=count / 2).backward()
     for mine, expected in zip(model.parameters(), alone.parameters(), strict=True):
         assert_near(whole(mine.grad), expected.grad)
+
+
+@check("ddp", "fsdp")
+def mean_flow_gives_the_gradients_of_the_joined_batch(parallel, mesh, folder):
+    alone, (x0, x1), t = Attending(), torch.randn(2, 4, 5, 8), torch.rand(4)
+    s = torch.cat([t[:2], torch.ones(2)])  # so one rank has no row that needs a derivative
+    model, mine = deepcopy(alone), slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
+    model = DistributedDataParallel(model) if parallel == "ddp" else fully_shard(model, mesh=mesh)
+    for _ in range(2):
+        fm.mean_flow_loss(alone, x1, x0=x0, t=t, s=s).backward()
+        fm.mean_flow_loss(model, x1[mine], x0=x0[mine], t=t[mine], s=s[mine]).backward()
+        for found, expected in zip(model.parameters(), alone.parameters(), strict=True):
+            assert_near(whole(found.grad), expected.grad, 1e-5)
 
 
 class TiedHead(torch.nn.Module):

@@ -1,0 +1,1 @@
+"""Models that sample in one call, and the attention that trains them."""
