@@ -1,6 +1,6 @@
 """Fused kernels for flow matching, as drop-in PyTorch ops."""
 
-from fmkernels import discrete
+from fmkernels import discrete, manifolds
 from fmkernels._runtime.context import use_backend
 from fmkernels.couplings import Coupling, EntropicOT, ExactOT
 from fmkernels.couplings.assignment import linear_assignment
@@ -108,6 +108,7 @@ __all__ = [
     "langevin_step",
     "linear_assignment",
     "log_likelihood",
+    "manifolds",
     "mean_flow_loss",
     "noise_like",
     "optimal_flow_loss",

@@ -14,6 +14,7 @@ from torch import Tensor
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient
 from fmkernels._runtime.arithmetic import as_float
+from fmkernels._runtime.context import is_readable
 from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import as_coefficient, check_number
@@ -310,6 +311,22 @@ class BrownianBridge(_Stochastic):
 def check_path(path: Any) -> None:
     if not isinstance(path, Path):
         raise TypeError(f"path must be a path such as fmkernels.Linear(), got {path!r}")
+
+
+def convex_schedule(path: Path, t: Coefficient) -> Schedule:
+    """`path.schedule(t)`, which must have α + β = 1."""
+    check_path(path)
+    s = path.schedule(t)
+    probe = path.schedule(0.375) if path.takes_numbers else s
+    excess = cf.value_of(probe.alpha + probe.beta - 1.0)
+    if isinstance(excess, Tensor):
+        excess = excess.detach()
+        excess = excess.abs().max() if excess.numel() and is_readable(excess, excess) else 0.0
+    if path.is_stochastic or abs(excess) > (1e-12 if path.takes_numbers else 1e-6):
+        raise ValueError(
+            f"path must be convex, with α + β = 1, such as Linear() or Polynomial(2); got {path}"
+        )
+    return s
 
 
 def as_time(path: Path, t: float | Tensor, like: Tensor) -> Coefficient:

@@ -41,7 +41,9 @@ def test_the_recipes_are_the_tested_code(name):
 def test_every_public_name_has_a_reference_entry():
     text = PAGES["reference"].read_text()
     assert [
-        name for name in fm.__all__ + fm.discrete.__all__ if not re.search(rf"[`.]{name}[`(]", text)
+        name
+        for name in fm.__all__ + fm.discrete.__all__ + fm.manifolds.__all__
+        if not re.search(rf"[`.]{name}[`(]", text)
     ] == []
 
 

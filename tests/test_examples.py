@@ -18,6 +18,7 @@ from examples import (
     mlp,
     optimal_flow,
     reward,
+    sphere,
     train_dit,
     two_moons,
 )
@@ -98,6 +99,14 @@ def test_the_dit_trains_for_one_step(tmp_path):
 
 def test_optimal_flow_matching_recovers_the_map_between_gaussians():
     assert optimal_flow.main(["--steps", "120", "--dims", "2"]) < 0.005
+
+
+def test_the_density_on_the_sphere_is_learned_and_integrates_to_one(tmp_path):
+    picture = tmp_path / "sphere.png"
+    total, gain = sphere.main(["--steps", "100", "--rows", "24", "--out", str(picture)])
+    assert total == pytest.approx(1, abs=0.01)
+    assert gain > 0.2
+    assert picture.stat().st_size > 1000
 
 
 def test_the_recipe_for_reinforcement_learning_raises_the_reward():

@@ -6,8 +6,8 @@
 #include <algorithm>
 
 #include "attention/products.h"
-#include "elementwise/storage.h"
 #include "instruction_sets.h"
+#include "rows/matrices.h"
 #include "simd/functions.h"
 
 namespace fm {
@@ -20,73 +20,6 @@ enum Option { kKeyCount, kKeyWidth, kValueWidth, kKeyGroup, kValueGroup, kCausal
 constexpr int kKeysPerBlock = 48;
 // A block of keys is staged once for this many queries.
 constexpr int kMostQueriesPerTask = 256;
-
-constexpr int64_t rounded_up(int64_t count, int unit) { return (count + unit - 1) / unit * unit; }
-
-// One head of an array.
-struct Matrix {
-  char* data;  // null if it is absent
-  Dtype dtype;
-  int64_t row_step, step;
-};
-
-// Copies rows to `to`, where they are `pitch` apart.
-template <class T>
-const T* stage(const Matrix& matrix, int64_t first, int count, int width, int pitch, T* to) {
-  if (!matrix.data) return nullptr;
-  with_type(matrix.dtype, matrix.data, [&](const auto* data) FM_LAMBDA {
-    const int whole = matrix.step == 1 ? width / kLanes<T> * kLanes<T> : 0;
-    for (int row = 0; row < count; ++row) {
-      const auto* from = data + (first + row) * matrix.row_step;
-      T* own = to + row * pitch;
-      for (int i = 0; i < whole; i += kLanes<T>) store(own + i, read_vector<T>(from + i));
-      for (int i = whole; i < width; ++i) own[i] = read(from + i * matrix.step);
-    }
-  });
-  return to;
-}
-
-// Copies rows from `from`, as `stage` left them.
-template <class T>
-void unstage(const Matrix& matrix, int64_t first, int count, int width, int pitch, const T* from) {
-  with_type(matrix.dtype, matrix.data, [&](auto* data) FM_LAMBDA {
-    const int whole = width / kLanes<T> * kLanes<T>;
-    for (int row = 0; row < count; ++row) {
-      auto* to = data + (first + row) * matrix.row_step;
-      const T* own = from + row * pitch;
-      for (int i = 0; i < whole; i += kLanes<T>) write_vector(to + i, load<Vec<T>>(own + i));
-      for (int i = whole; i < width; ++i) write(to + i, own[i]);
-    }
-  });
-}
-
-// A square of kLanes numbers a side.
-template <class T>
-FM_INLINE void transpose(const T* from, int from_pitch, T* to, int to_pitch) {
-  constexpr int kSide = kLanes<T>;
-  Vec<T> rows[kSide], mixed[kSide];
-  unrolled<kSide>([&](int i) FM_LAMBDA { rows[i] = load<Vec<T>>(from + i * from_pitch); });
-  unrolled<__builtin_ctz(kSide)>([&](int) FM_LAMBDA {
-    unrolled<kSide / 2>([&](int i) FM_LAMBDA {
-      mixed[2 * i] = shuffle<Interleave<0>>(rows[i], rows[i + kSide / 2]);
-      mixed[2 * i + 1] = shuffle<Interleave<1>>(rows[i], rows[i + kSide / 2]);
-    });
-    unrolled<kSide>([&](int i) FM_LAMBDA { rows[i] = mixed[i]; });
-  });
-  unrolled<kSide>([&](int i) FM_LAMBDA { store(to + i * to_pitch, rows[i]); });
-}
-
-// Both sizes are taken up to a multiple of kLanes.
-template <class T>
-__attribute__((noinline)) void transpose(const T* from, int from_pitch, int rows, int columns,
-                                         T* to, int to_pitch) {
-  for (int row = 0; row < rows; row += kLanes<T>) {
-    for (int column = 0; column < columns; column += kLanes<T>) {
-      transpose(from + row * from_pitch + column, from_pitch, to + column * to_pitch + row,
-                to_pitch);
-    }
-  }
-}
 
 template <class T>
 class Worker {

@@ -9,14 +9,6 @@
 namespace fm {
 namespace {
 
-// A thread's own memory, with room for whole vectors past `size`.
-template <class T, int Purpose>
-T* thread_buffer(int64_t size) {
-  static thread_local std::vector<T> buffer;
-  if (int64_t(buffer.size()) < size + 256) buffer.resize(size + 256);
-  return buffer.data();
-}
-
 // Consecutive elements, at least one vector of them.
 template <class T, class Stored>
 struct Row {

@@ -10,7 +10,7 @@
 
 namespace fm {
 
-constexpr int kMostRowArrays = 10, kMostRowNumbers = 4;
+constexpr int kMostRowArrays = 10, kMostRowNumbers = 5;
 
 struct RowArray {
   int buffer;  // its place among the call's operands and outputs, or -1 if it is absent
@@ -38,6 +38,7 @@ using RunRows = std::string(const RowProblem&, const RowArguments&);
 // Applies `each` to the name of every such kernel.
 #define FM_ROW_KERNELS(each, ...)                                                                \
   each(token_loss, __VA_ARGS__) each(token_gradient, __VA_ARGS__) each(categorical, __VA_ARGS__) \
-      each(mixture, __VA_ARGS__) each(attention, __VA_ARGS__) each(nearest, __VA_ARGS__)
+      each(mixture, __VA_ARGS__) each(attention, __VA_ARGS__) each(nearest, __VA_ARGS__)         \
+          each(points, __VA_ARGS__)
 
 }  // namespace fm

@@ -22,11 +22,14 @@ class RowCursor {
     seek(row);
   }
 
-  FM_INLINE void next() {
-    if (--left_in_run_ == 0) return seek(row_ + 1);
-    ++row_;
-    for (int k = 0; k < kMostWalked; ++k) addresses_[k] += steps_[k];
+  // So many rows are equally spaced from here on. `skip` passes no more of them.
+  int64_t left_in_run() const { return left_in_run_; }
+  FM_INLINE void skip(int64_t count) {
+    if ((left_in_run_ -= count) == 0) return seek(row_ + count);
+    row_ += count;
+    for (int k = 0; k < kMostWalked; ++k) addresses_[k] += count * steps_[k];
   }
+  FM_INLINE void next() { skip(1); }
 
   int64_t row() const { return row_; }
   bool has(int k) const { return arguments_.data[k]; }
@@ -93,6 +96,14 @@ std::string for_runs_of_rows(const RowProblem& problem, const RowArguments& argu
     }
   }
   return earliest;
+}
+
+// A thread's own memory, with room for whole vectors past `size`.
+template <class T, int Purpose>
+T* thread_buffer(int64_t size) {
+  static thread_local std::vector<T> buffer;
+  if (int64_t(buffer.size()) < size + 256) buffer.resize(size + 256);
+  return buffer.data();
 }
 
 inline std::string token_fault(const char* name, int64_t token, int64_t vocabulary) {

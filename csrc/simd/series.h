@@ -26,6 +26,14 @@ constexpr std::array<double, Terms> logarithm_series() {
   return series;
 }
 
+// Taylor coefficients, in x^2, of atan(x) / x.
+template <int Terms>
+constexpr std::array<double, Terms> arctangent_series() {
+  std::array<double, Terms> series{};
+  for (int k = 0; k < Terms; ++k) series[k] = (k % 2 ? -1.0 : 1.0) / (2 * k + 1);
+  return series;
+}
+
 // Taylor coefficients of (e^x - 1) / x.
 template <int Terms>
 constexpr std::array<double, Terms> exponential_series() {

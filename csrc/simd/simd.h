@@ -150,8 +150,10 @@ template <class V>
 FM_INLINE V sqrt(V value) {
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<V, Floats>) return _mm512_maskz_sqrt_ps(-1, value);
+  if constexpr (std::is_same_v<V, Vec<double>>) return _mm512_maskz_sqrt_pd(-1, value);
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<V, Floats>) return _mm256_sqrt_ps(value);
+  if constexpr (std::is_same_v<V, Vec<double>>) return _mm256_sqrt_pd(value);
 #elif defined(__x86_64__)
   if constexpr (std::is_same_v<V, Floats>) return _mm_sqrt_ps(value);
 #elif defined(__aarch64__)

@@ -10,6 +10,7 @@ from fmkernels.bench import (
     adapters,
     couplings,
     discrete,
+    manifolds,
     one_step,
     single_ops,
     solvers,
@@ -26,6 +27,7 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     **transitions.WORKLOADS,
     **discrete.WORKLOADS,
     **one_step.WORKLOADS,
+    **manifolds.WORKLOADS,
     **couplings.WORKLOADS,
     **adapters.WORKLOADS,
 }
@@ -64,6 +66,7 @@ PRESETS: dict[str, list[Case]] = {
         *grid(["train", "guided-euler"], [(16, 16, 128, 128)], _USUAL_DTYPES[::-1]),
         *grid(["guided-euler", "train"], [(128, 16, 128, 128), (256, 2), (256, 4, 32, 32)]),
         *grid(["attention-jvp"], [(16, 4096, 384)], _USUAL_DTYPES[1:]),
+        *grid(["sphere-path"], [(4_000_000, 3)], DTYPES[:1]),
         *grid(["token-kl", "categorical"], [(8, 1024, 50257)], _USUAL_DTYPES[1:]),
         *grid(["train-given", "train-cosine", "sample-unipc"], [(256, 4, 32, 32)]),
         Case("train", (16, 16, 128, 128), "bfloat16", layout="channels_last"),
@@ -88,6 +91,12 @@ PRESETS: dict[str, list[Case]] = {
         *grid(["attention-jvp"], [(4, 1024, 384)], DTYPES[1:2]),
         *grid(["attention-jvp-causal"], [(4, 1024, 432)], DTYPES[:1]),
         *grid(["mean-flow-step"], [(16, 256, 16), (4, 1024, 16)], DTYPES[:1]),
+    ],
+    "manifolds": [
+        *grid(manifolds.PATHS, [(n, 3) for n in (4096, 100_000, 1_000_000)], DTYPES[:1]),
+        *grid(["sphere-path", "torus-path"], [(64, 200, 7), (2000, 512)], DTYPES[:1]),
+        *grid(manifolds.SOLVERS, [(4096, 3), (100_000, 3)], DTYPES[:1]),
+        *grid(["sphere-step"], [(4096, 3)], DTYPES[:1]),
     ],
     "couplings": [
         *grid(["assignment"], [(n, d) for d in (2, 3072) for n in _PAIRED], DTYPES[:1]),
@@ -114,6 +123,7 @@ PUBLISHED = (
     "discrete",
     "discrete-jobs",
     "one-step",
+    "manifolds",
     "couplings",
     "adapters",
 )
@@ -158,6 +168,8 @@ def check_case(case: Case) -> None:
         raise ValueError(f"{case.op} needs a shape of batch, length and vocabulary")
     if case.op in one_step.WORKLOADS and len(case.shape) != 3:
         raise ValueError(f"{case.op} needs a shape of batch, length and width")
+    if case.op.startswith("sphere-") and case.shape[-1] < 2:
+        raise ValueError(f"{case.op} needs a last axis of 2 or more")
     if case.op in transitions.WORKLOADS and len(case.shape) < 2:
         raise ValueError(f"{case.op} needs a shape with at least two axes")
     if case.op.startswith("cfg-rescale") and math.prod(case.shape[1:]) < 2:

@@ -142,6 +142,41 @@ def sinkhorn(case: Case) -> Workload:
     return Workload(contestants, verify, tolerance=1e-3)
 
 
+def semi_discrete_fit(case: Case) -> Workload:
+    """To χ² ≤ 0.05. POT has no stopping test, so it gets the draws and the rate found best for it.
+
+    In two dimensions no setting that was tried gets there, and its time is a lower bound.
+    """
+    data = data_points(case, case.shape[0])
+    count, dims = data.shape
+
+    def ours() -> fm.SemiDiscreteOT:
+        return fm.SemiDiscreteOT(data).fit(progress=False)
+
+    def verify() -> tuple[Tensor, Tensor]:
+        x0 = torch.randn(30 * count + 10_000, dims, device=data.device)
+        hits = torch.bincount(ours().assign(x0)).double()
+        return count * (hits * (hits - 1)).sum() / len(x0) ** 2, hits.new_ones(())
+
+    contestants: dict[str, Any] = {OURS: ours}
+    if installed("ot"):
+        from ot.semidiscrete import solve_semidiscrete
+
+        points, batch = (data.float() - data.float().mean(0)) / data.float().std(), 64
+        draws, rate, curvature = (100, 0.03, 0.5) if dims <= 2 else (50, 0.5, 0)
+        contestants["POT"] = lambda: solve_semidiscrete(
+            points,
+            lambda size: torch.randn(size, dims, device=data.device),
+            metric=lambda x, y: -x @ y.T,
+            max_iter=draws * count // batch,
+            batch_size=batch,
+            lr0=rate * math.sqrt(count * batch),
+            init_potential=-curvature * points.square().sum(1),
+            decreasing_reg=False,
+        )
+    return Workload(contestants, verify, tolerance=0.05)
+
+
 def _attended_velocity(keys: Tensor, x: Tensor, t: Tensor) -> Tensor:
     """`keys` holds the data and then −‖z‖²/2, which lets each query have its own t."""
     t = t[:, None].to(x.dtype)
@@ -174,6 +209,7 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     "assignment": assignment,
     "ot-pairing": pairing,
     "ot-step": training_step,
+    "semi-discrete-fit": semi_discrete_fit,
     "sinkhorn": sinkhorn,
     "marginal-field": marginal_field,
 }

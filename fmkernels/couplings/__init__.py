@@ -11,6 +11,7 @@ from torch import Tensor
 from fmkernels.checks import check_number
 from fmkernels.couplings.exact import ot_permutation
 from fmkernels.couplings.sinkhorn import sinkhorn_plan
+from fmkernels.manifolds import Manifold
 
 
 class Coupling(ABC):
@@ -58,13 +59,21 @@ AnyCoupling: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
 
 
 def paired_source(
-    coupling: AnyCoupling, x0: Tensor, x1: Tensor, generator: torch.Generator | None
+    coupling: AnyCoupling,
+    x0: Tensor,
+    x1: Tensor,
+    generator: torch.Generator | None,
+    manifold: Manifold | None = None,
 ) -> Tensor:
     """`x0`, reordered to go with `x1`."""
-    if isinstance(coupling, Coupling):
+    if manifold is not None and isinstance(coupling, EntropicOT):
+        raise ValueError('EntropicOT is Euclidean; on a manifold, coupling may be "ot" or ExactOT')
+    if manifold is not None and type(coupling) is ExactOT:
+        indices = ot_permutation(x0, x1, labels=coupling.labels, manifold=manifold)
+    elif isinstance(coupling, Coupling):
         indices = coupling(x0, x1, generator)
     elif coupling == "ot":
-        indices = ot_permutation(x0, x1)
+        indices = ot_permutation(x0, x1, manifold=manifold)
     elif callable(coupling):
         indices = coupling(x0, x1)
     else:

@@ -15,13 +15,19 @@ from torch import Tensor
 
 from fmkernels._runtime.library import host_routine
 from fmkernels.checks import check_data, check_data_like, check_finite
-from fmkernels.couplings.assignment import SOLVER_TOLERANCE, check_size, solve
-from fmkernels.couplings.distances import has_exact_float32_products, squared_distances
+from fmkernels.couplings.assignment import SOLVER_TOLERANCE, check_size, linear_assignment, solve
+from fmkernels.couplings.distances import (
+    geodesic_costs,
+    has_exact_float32_products,
+    squared_distances,
+)
+from fmkernels.manifolds import Manifold
 
 _ROUNDING_TOLERANCE = 1e-6 - SOLVER_TOLERANCE
 # Below this, a float64 product costs little, and totals are often too small for a float32 one.
 _FEWEST_DIMS_IN_FLOAT32 = 17
 _MOST_DIMS_ALWAYS_CENTRED = 256
+_OTHER_CLASSES = "source_labels must hold each class as often as labels does"
 
 # Columns, and whether each problem's can be trusted.
 Attempt: TypeAlias = tuple[NDArray[np.int64], NDArray[np.bool_]]
@@ -34,6 +40,7 @@ def ot_permutation(
     labels: Tensor | None = None,
     source_labels: Tensor | None = None,
     batched: bool = False,
+    manifold: Manifold | None = None,
 ) -> Tensor:
     """The int64 permutation `p` that minimises Σ ‖x0[p[i]] − x1[i]‖², within 1e-6 of the total.
 
@@ -43,6 +50,7 @@ def ot_permutation(
         labels: The `[n]` classes of `x1`. Points are then paired only within a class.
         source_labels: The classes of `x0`, each as frequent as in `labels`; by default `labels`.
         batched: The inputs are `[B, n, ...]`, and hold B independent problems.
+        manifold: Measure by its geodesic distance, summed in squares over a sample's points.
     """
     check_data("x1", x1)
     check_data_like("x0", x0, "x1", x1)
@@ -58,7 +66,20 @@ def ot_permutation(
     else:
         _check_labels("labels", labels, x1)
         _check_labels("source_labels", labels if source_labels is None else source_labels, x0)
+    if manifold is not None:
+        costs = geodesic_costs(manifold, x0.detach(), x1.detach(), axes)
+        return linear_assignment(costs if labels is None else _within(costs, source_labels, labels))
     return _ot_permutation(x0.detach(), x1.detach(), labels, source_labels, axes)
+
+
+def _within(costs: Tensor, labels0: Tensor | None, labels1: Tensor) -> Tensor:
+    """One pair across classes costs more than all the others together."""
+    labels0, labels1 = [
+        x.to(costs.device) for x in (labels1 if labels0 is None else labels0, labels1)
+    ]
+    if not torch.equal(labels0.sort().values.long(), labels1.sort().values.long()):
+        raise ValueError(_OTHER_CLASSES)
+    return costs.where(labels1[:, None] == labels0, 1 + 2 * costs.sum())
 
 
 def _check_labels(name: str, labels: Tensor, x: Tensor) -> None:
@@ -95,7 +116,7 @@ def _pair_classes(x0: Tensor, x1: Tensor, labels0: Tensor, labels1: Tensor) -> N
     classes0, classes1 = labels0.numpy(force=True), labels1.numpy(force=True)
     order0, order1 = classes0.argsort(kind="stable"), classes1.argsort(kind="stable")
     if not np.array_equal(classes0[order0], classes1[order1]):
-        raise ValueError("source_labels must hold each class as often as labels does")
+        raise ValueError(_OTHER_CLASSES)
     _, starts, sizes = np.unique(classes1[order1], return_index=True, return_counts=True)
     check_size("a class in labels", sizes.max(initial=0))
     columns = np.empty(len(x1), dtype=np.int64)

@@ -11,9 +11,8 @@ from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Coefficient
 from fmkernels._kernels.mixture import Origins
 from fmkernels._kernels.rows import LARGEST_TOKEN
-from fmkernels._runtime.context import is_readable
 from fmkernels.checks import check_count, check_matches, check_number, leading_tensor
-from fmkernels.paths import Path, Schedule, check_path
+from fmkernels.paths import Path, Schedule, convex_schedule
 
 _INTEGERS = (
     torch.int64,
@@ -25,7 +24,6 @@ _INTEGERS = (
     torch.uint32,
 )
 # How far α + β may be from 1, in numbers and in float32.
-_CONVEX, _CONVEX_IN_TENSORS = 1e-12, 1e-6
 # Keeps the rate finite at the data end, so that a loss of 0 stays 0 there.
 _LEAST_SOURCE_SHARE = 1e-12
 
@@ -95,16 +93,6 @@ class Mixing(NamedTuple):
 
 
 def mixing(path: Path, t: Coefficient) -> Mixing:
-    check_path(path)
-    s = path.schedule(t)
-    probe = path.schedule(0.375) if path.takes_numbers else s
-    excess = cf.value_of(probe.alpha + probe.beta - 1.0)
-    if isinstance(excess, Tensor):
-        excess = excess.detach()
-        excess = excess.abs().max() if excess.numel() and is_readable(excess, excess) else 0.0
-    if path.is_stochastic or abs(excess) > (_CONVEX if path.takes_numbers else _CONVEX_IN_TENSORS):
-        raise ValueError(
-            f"path must be convex, with α + β = 1, such as Linear() or Polynomial(2); got {path}"
-        )
+    s = convex_schedule(path, t)
     rate = cf.divide(s.direction * s.alpha_dot, cf.at_least(s.beta, _LEAST_SOURCE_SHARE))
     return Mixing(s.alpha, s.beta, rate, s)

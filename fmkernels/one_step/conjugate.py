@@ -19,9 +19,10 @@ def maximisers(
     tolerance: float,
     most_calls: int,
 ) -> Tensor:
-    """Solves ∇Ψ(z) = y for rows `[B, d]`, from a first `z`. `evaluate(z)` gives Ψ `[B]` and its gradient.
+    """Solves ∇Ψ(z) = y for rows `[B, d]`, from a first `z`.
 
-    Each call tries one step for every row. A row whose step fails shortens it while others go on.
+    `evaluate(z)` gives Ψ `[B]` and its gradient. Each call tries one step for every row, and a row
+    whose step fails shortens it while the others go on.
     Steps are judged by slopes, since near the solution the values differ by less than rounding.
     """
 

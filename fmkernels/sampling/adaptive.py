@@ -161,8 +161,7 @@ class Dopri5:
 
 @partwise
 def _moved(field: Field, x: Tensor, slope: Tensor, dt: float | Tensor) -> State:
-    moved = euler_step(x, slope, dt)
-    return moved, moved.to(field.dtype)
+    return field.state(euler_step(x, slope, dt))
 
 
 def _worst(squares: Any) -> float:

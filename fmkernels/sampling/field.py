@@ -15,7 +15,7 @@ from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Affine, Coefficient, Form
 from fmkernels._forms.lowering import Pass, Stored
 from fmkernels._forms.program import Output
-from fmkernels._kernels.elementwise import Written, combination, evaluate
+from fmkernels._kernels.elementwise import Written, combination, combine, evaluate
 from fmkernels._runtime.plans import planned
 from fmkernels._runtime.precision import arithmetic_dtype, widest_dtype
 from fmkernels._runtime.recorder import record_type
@@ -145,6 +145,18 @@ class Field:
         if isinstance(gain, Affine):  # a sample without noise must not meet the score's pole
             score = [(cf.select(gain, c, 0.0), y) for c, y in score]
         return cf.plus(prediction.to("velocity"), gain, score)
+
+    def origin(self, x: Tensor) -> Form:
+        """What a Runge-Kutta step from `x` adds its slopes to."""
+        return [(1.0, x)]
+
+    def slope(self, prediction: Prediction, start: Tensor | None) -> Form:
+        """Of a stage in a step from `start`, which is None for the first."""
+        return prediction.to("velocity")
+
+    def state(self, exact: Tensor) -> State:
+        rounded = exact.dtype is self.dtype
+        return exact, exact if rounded else combine(exact, ([(1.0, exact)], self.dtype))[0]
 
     def write(
         self,

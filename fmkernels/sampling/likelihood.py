@@ -12,6 +12,7 @@ from fmkernels._forms import coefficients as cf
 from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels._runtime.torch_private import is_func_active
 from fmkernels.checks import check_choice, check_count, check_data, check_data_like
+from fmkernels.manifolds import Manifold
 from fmkernels.noise import Seed, noise_like
 from fmkernels.paths import LINEAR, Path
 from fmkernels.sampling.adaptive import Control
@@ -19,6 +20,7 @@ from fmkernels.sampling.field import Field, State
 from fmkernels.sampling.grids import Grid, check_on_path, resolve_times
 from fmkernels.sampling.loop import grad_mode, integrate, steps_between
 from fmkernels.sampling.methods import METHODS
+from fmkernels.sampling.on_manifold import check_on_manifold, settled
 from fmkernels.sampling.poles import pole_flags
 from fmkernels.sampling.stages import Caller, OdeintModel, check_model
 
@@ -47,6 +49,7 @@ def log_likelihood(
     max_steps: int = 1000,
     progress: bool = False,
     callback: Callable[[int, float | Tensor, Tensor], object] | None = None,
+    manifold: Manifold | None = None,
 ) -> Tensor:
     """log p(x1) = log p₀(x0) − ∫ div u dt for each sample, in nats: `[B]`, float32 or float64.
 
@@ -62,6 +65,7 @@ def log_likelihood(
         source_log_density: Maps x0 to `[B]`; by default that of the path's own noise, which is
             the standard normal on most paths.
         callback: Called as `callback(step, t, x)` after each step, with a copy of the state.
+        manifold: The density is then per unit of its volume, and by default the source is uniform.
     """
     check_model("model", model)
     check_data("x1", x1)
@@ -71,17 +75,28 @@ def log_likelihood(
         method = "dopri5" if steps is None and times is None and grid is None else "midpoint"
     check_choice("method", method, _NAMES)
     check_count("probes", probes)
-    size = math.prod(x1.shape[1:])
+    size, dtype = math.prod(x1.shape[1:]), arithmetic_dtype(x1.dtype)
+    if manifold is not None:
+        check_on_manifold(manifold, "x1", x1, path, predict)
+        source_log_density = source_log_density or _uniform_law(manifold, x1)
+
+    def points_of(packed: Tensor) -> Tensor:
+        x = packed[:, :-1].reshape(x1.shape)
+        return x if manifold is None else manifold.project(x)
+
     with grad_mode(differentiable):
-        flat = x1.reshape(len(x1), size).to(arithmetic_dtype(x1.dtype))
+        start = x1.to(dtype) if manifold is None else settled(manifold, "x1", x1, dtype)
+        flat = start.reshape(len(x1), size)
         packed = torch.nn.functional.pad(flat, (0, 1))
         field, chosen = Field(packed.dtype, path, predict), METHODS[method]
-        caller = _DivergenceCaller(field, packed, model, None)
+        caller = (_DivergenceCaller if manifold is None else _OnManifold)(
+            field, packed, model, None
+        )
         grid_times = resolve_times(x1, path, steps, times, grid, None, chosen.default_steps)
         check_on_path(field, grid_times)
         if times is not None:
             _check_direction(path, grid_times[0], grid_times[-1])
-        caller.data = x1
+        caller.data, caller.manifold = x1, manifold
         if not exact:
             drawn = noise_like(flat, seed=seed, generator=generator)
             normals = [drawn.following(k * drawn.extent).materialize() for k in range(probes)]
@@ -96,7 +111,7 @@ def log_likelihood(
 
         def observe(step: int, t: float | Tensor, packed: Tensor) -> None:
             assert callback is not None
-            callback(step, t, packed[:, :-1].reshape(x1.shape).to(x1.dtype, copy=True))
+            callback(step, t, points_of(packed).to(x1.dtype, copy=True))
 
         packed = integrate(stepper, packed, run, progress, callback and observe)
 
@@ -107,9 +122,14 @@ def log_likelihood(
             variance = s.alpha * s.alpha + s.beta * s.beta + s.gamma * s.gamma
             constant = cf.value_of(size * cf.log(2 * math.pi * variance))
             return change - 0.5 * (x0.square().sum(1) / cf.value_of(variance) + constant)
-        log_density = source_log_density(x0.reshape(x1.shape))
+        log_density = source_log_density(points_of(packed))
         check_data_like("source_log_density's result", log_density, "the batch", change)
         return change + log_density
+
+
+def _uniform_law(manifold: Manifold, x1: Tensor) -> Callable[[Tensor], Tensor]:
+    volume = manifold.log_volume(x1) * math.prod(x1.shape[1 : -manifold.point_axes])
+    return lambda x0: x0.new_full(x0.shape[:1], -volume)
 
 
 def _error_norm(rtol: float, atol: float, error: Tensor, before: Tensor, after: Tensor) -> Tensor:
@@ -141,6 +161,7 @@ class _DivergenceCaller(Caller):
     """The velocity of rows that hold a flat sample and, last, the integral of the divergence."""
 
     data: Tensor
+    manifold: Any
     probes: Tensor | None = None
 
     def __call__(self, state: State, t: Any, guided: bool) -> tuple[Tensor, Sequence[Tensor]]:
@@ -196,3 +217,32 @@ class _DivergenceCaller(Caller):
         if row is None and not torch.equal(output.clone(), self._output(flat + 1, t)):
             raise RuntimeError("the model's output depends on x, but has no gradient for it")
         return row
+
+
+class _OnManifold(_DivergenceCaller):
+    """Its output changes along tangents alone, and only by tangents. So the trace of its Jacobian
+    is the divergence on the manifold.
+    """
+
+    def __call__(self, state: State, t: Any, guided: bool) -> tuple[Tensor, Sequence[Tensor]]:
+        self.entries = state[0][:, :-1]
+        return super().__call__(state, t, guided)
+
+    def _output(self, flat: Tensor, t: Tensor) -> Tensor:
+        manifold, shape = self.manifold, self.data.shape
+        point = manifold.project(self.entries.reshape(shape).clone())
+        # Zero, but it carries the derivative.
+        change = manifold._tangent_of_change(point, (flat - self.entries).reshape(shape))
+        x = point + manifold._embedded(point, change)
+        given = x.to(self.data.dtype, copy=True)
+        _, (output,) = Caller.__call__(self, (given, given), t.clone(), False)
+        predicts_data = self.field.predict == "data"
+        like = x if predicts_data else manifold._tangent_like(x)
+        check_data_like("the model's output", output, "its target", like)
+        tangent = (
+            manifold._toward(x, output, 1.0) if predicts_data else manifold._tangent_part(x, output)
+        )
+        result = manifold._embedded(point, manifold._tangent_part(point, tangent)).reshape(
+            flat.shape
+        )
+        return flat + result if predicts_data else result.to(flat.dtype)

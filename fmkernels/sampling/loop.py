@@ -51,9 +51,15 @@ def integrate(
     trajectory: bool = False,
     idle_steps: int = 0,
     structure: Structure | None = None,
+    exact: Any = None,
 ) -> Any:
-    """`x0` and the result are tensors or `Parts`. The callback sees them in `structure`."""
+    """`x0` and the result are tensors or `Parts`. The callback sees them in `structure`.
+
+    `exact`, if given, is the first state before its rounding to `x0`.
+    """
     state = (each_part(Tensor.clone, x0),) * 2  # a copy, since the model may keep what it is given
+    if exact is not None:
+        state = exact, state[1]
     states, following = [x0], [*steps[1:], None]
     for index in with_progress_bar(len(steps)) if progress else range(len(steps)):
         step = steps[index]

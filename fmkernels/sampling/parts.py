@@ -119,6 +119,15 @@ class Structure:
             check_data_like(f"{name}[{key!r}]", value[key], f"{self.name}[{key!r}]", example[key])
         return Parts(tuple([value[key] for key in self.keys]))
 
+    def one_for_each(self, name: str, setting: Any) -> Any:
+        """A setting that all parts share, or that has the example's structure."""
+        if not self.keys or not isinstance(setting, (Mapping, tuple, list)):
+            return setting
+        keys = setting if isinstance(setting, Mapping) else range(len(setting))
+        if set(keys) != set(self.keys):
+            raise ValueError(f"{name} must have an entry for each part of {self.name}: {self.keys}")
+        return Parts(tuple([setting[key] for key in self.keys]))
+
     def joined(self, value: Any) -> Any:
         if not self.keys:
             return value

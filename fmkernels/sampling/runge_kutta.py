@@ -84,7 +84,7 @@ class RungeKutta:
         size, stage, stages = end - start, len(saved), len(tableau.nodes)
         kick: Form = ()
         if field.diffusion is None:
-            slope = prediction.to("velocity")
+            slope = field.slope(prediction, first_state if stage else None)
         else:
             times = [stage_time(tableau, step, k) for k in range(stages)]
             variances = [
@@ -95,7 +95,7 @@ class RungeKutta:
             mean = sum(weight * part for weight, part in zip(tableau.rows[-1], variances))
             kick = step.kick(cf.floored_sqrt(mean * cf.absolute(size)))
         finished = stage == stages - 1
-        sums = Sums(tableau, first_state, size, kick, saved)
+        sums = Sums(tableau, first_state, size, kick, saved, field.origin(first_state))
         state, saved = sums.write(field, slope, not step.last if finished else field.uses_schedule)
         return state, () if finished else (first_state, *saved), finished
 
@@ -137,6 +137,7 @@ class Sums:
     size: Coefficient
     kick: Form  # an SDE's noise over the step
     saved: Sequence[Tensor | None]  # by stage
+    origin: Form | None = None  # by default x
 
     def row(self, row: int, slope: Form = ()) -> Form:
         """With `slope` as that of the next stage."""
@@ -144,7 +145,9 @@ class Sums:
         form: Form = ()
         if row < stages:
             share = tableau.nodes[row + 1] if row + 1 < stages else 1.0
-            form = cf.plus([(1.0, self.x)], share, self.kick)
+            form = cf.plus(
+                [(1.0, self.x)] if self.origin is None else self.origin, share, self.kick
+            )
         for stage, saved in enumerate(self.saved):
             users = tableau.users(stage)
             if users == [row]:

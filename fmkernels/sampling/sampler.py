@@ -17,6 +17,7 @@ from fmkernels.sampling.grids import Grid, check_on_path, refuse_beside, resolve
 from fmkernels.sampling.guidance import CFGZeroStar, Guidance
 from fmkernels.sampling.loop import Callback, grad_mode, integrate, steps_between, with_noise
 from fmkernels.sampling.methods import FLOW_MAP, METHODS, Method, fixed
+from fmkernels.sampling.on_manifold import on_manifold
 from fmkernels.sampling.parts import Parts, Structure, Structured, each_part, first_part
 from fmkernels.sampling.per_sample import is_per_sample, steps_of_each
 from fmkernels.sampling.poles import pole_flags
@@ -53,6 +54,7 @@ def sample(
     progress: bool = False,
     callback: Callback | None = None,
     trajectory: bool = False,
+    manifold: Any = None,
 ) -> Any:
     """Integrates `model(x, t)` from `x0`, and returns the last state in `x0`'s dtype.
 
@@ -79,6 +81,8 @@ def sample(
         progress: Show a progress bar.
         callback: Called as `callback(step, t, x)` after each step. It may edit or replace x.
         trajectory: Return the states at all times, stacked along a new first axis.
+        manifold: Where the state lies, for a Runge-Kutta method without diffusion. For a tuple or
+            a dict, one in that structure, with None for a Euclidean part.
     """
     structure = Structure("x0", x0)
     state, chosen = structure.split("x0", x0), _method(method)
@@ -86,7 +90,14 @@ def sample(
     fields = each_part(
         lambda x: Field(x.dtype, path, predict, chosen.kinds, guidance, diffusion), state
     )
-    field, caller = first_part(fields), caller_for(fields, structure, like, model, unguided)
+    outputs, exact = structure, None
+    if manifold is not None:
+        if isinstance(method, FittedSolver) or first_part(fields).diffusion is not None:
+            raise ValueError("on a manifold, there is neither diffusion nor a fitted method")
+        manifolds = structure.one_for_each("manifold", manifold)
+        fields, exact, shapes = each_part(on_manifold, fields, manifolds, state, chosen)
+        outputs = Structure("the state's tangent", structure.joined(shapes))
+    field, caller = first_part(fields), caller_for(fields, outputs, like, model, unguided)
     idle_steps = guidance.zero_steps if isinstance(guidance, CFGZeroStar) else 0
     if chosen.is_adaptive and (idle_steps or getattr(guidance, "momentum", 0)):
         raise ValueError(f"guidance with zero_steps or momentum needs a fixed grid, not {method}")
@@ -124,10 +135,11 @@ def sample(
         run = with_noise(run, _noise(state, seed, generator), idle_steps, denoise_last)
     if not differentiable and torch.compiler.is_exporting():
         # A saved program does not load again if it changes the grad mode.
+        exact = None if exact is None else each_part(Tensor.detach, exact)
         state, caller.detaches, differentiable = each_part(Tensor.detach, state), True, True
     with grad_mode(differentiable):
         result = integrate(
-            stepper, state, run, progress, callback, trajectory, idle_steps, structure
+            stepper, state, run, progress, callback, trajectory, idle_steps, structure, exact
         )
     return structure.joined(result)
 

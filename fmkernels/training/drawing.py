@@ -44,8 +44,8 @@ def draw_batch(
     elif t is None or isinstance(t, TimeSampler):
         sampler = t or _UNIFORM
         t = sampler.draw(x1, path, predict, generator)
-    elif isinstance(t, Tensor) and 1 < t.ndim == x1.ndim and t.numel() == t.shape[0] == x1.shape[0]:
-        t = t.flatten()
+    else:
+        t = as_batch_times(t, x1)
     if x0 is None:
         x0 = Noise(draw_seed(x1, generator), x1.shape, x1.dtype)
     if coupling is not None:
@@ -116,6 +116,13 @@ def _is_learned(point: PathPoint) -> bool:
     parts = [part for term in point.state() for part in term]
     values = [part.factor if isinstance(part, Affine) else part for part in parts]
     return any([isinstance(x, Tensor) and x.requires_grad for x in values])  # noqa: C419
+
+
+def as_batch_times(t: Any, x1: Tensor) -> Any:
+    """`[B, 1, ...]` as `[B]`."""
+    if isinstance(t, Tensor) and 1 < t.ndim == x1.ndim and t.numel() == t.shape[0] == x1.shape[0]:
+        return t.flatten()
+    return t
 
 
 def model_time_shape(t: float | Tensor, x1: Tensor) -> Sequence[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,10 +18,12 @@ from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels.checks import check_data
 from fmkernels.couplings import AnyCoupling
 from fmkernels.losses import PseudoHuber
+from fmkernels.manifolds import Manifold
 from fmkernels.noise import Noise
 from fmkernels.paths import LINEAR, Path
 from fmkernels.times import TimeSampler
 from fmkernels.training.drawing import draw_batch, refuse_score
+from fmkernels.training.geodesics import GeodesicSample, draw_geodesics
 from fmkernels.training.losses import Scoring, path_loss
 from fmkernels.training.path_point import PathInputs, path_point
 from fmkernels.weightings import Weighting
@@ -154,6 +156,7 @@ def sample_path(
     coupling: AnyCoupling | None = None,
     noise: Tensor | Noise | None = None,
     generator: torch.Generator | None = None,
+    manifold: Manifold | None = None,
 ) -> PathSample:
     """Draws times and noise, and interpolates the data `x1`, in one pass.
 
@@ -165,7 +168,11 @@ def sample_path(
             `EntropicOT`, or a function of the two that returns indices into `x0`.
         noise: The noise term of a stochastic path; by default drawn as `x0` is.
         generator: For whatever is drawn; by default torch's own.
+        manifold: Follow its geodesics, from a source that is uniform by default.
     """
+    if manifold is not None:
+        drawn = draw_geodesics(manifold, (x0, x1, t, path, noise), predict, coupling, generator)
+        return cast(PathSample, GeodesicSample(manifold, predict, drawn))
     x_t, model_time, inputs, kept_target = draw_batch(
         (x0, x1, t, path, noise), predict, coupling, generator
     )

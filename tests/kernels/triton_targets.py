@@ -23,6 +23,7 @@ from fmkernels._kernels.elementwise.kernels_jit import finish_sums, fused_pass
 from fmkernels._kernels.mixture.kernel_jit import mixture
 from fmkernels._kernels.nearest import nearest as find_nearest
 from fmkernels._kernels.nearest.kernel_jit import nearest
+from fmkernels._kernels.points.kernel_jit import points
 from fmkernels._kernels.posterior.kernel_jit import posterior
 from fmkernels._kernels.token_loss.kernels_jit import token_gradient, token_loss
 from fmkernels._runtime import triton_launch
@@ -113,6 +114,12 @@ def searching(dims):
     find_nearest(torch.empty(256, dims), torch.empty(5000, dims), torch.empty(5000), None)
 
 
+def on_manifold(manifold, *point):
+    x = torch.empty(1000, *point)
+    fm.sample_path(x, manifold=manifold)
+    manifold.project(x)
+
+
 def other_sizes():
     """Differs from "drawn float32" and "step float32" in batch size and numbers alone."""
     for batch in (3, 16, 100):
@@ -134,6 +141,7 @@ CASES = {
     "transition": transition,
     "attention": lambda: attending(width=32),
     "nearest": lambda: searching(64),
+    "sphere": lambda: on_manifold(fm.manifolds.Sphere(), 3),
     "other sizes": other_sizes,
     "cosine": lambda: noisy((8, 4096), path=fm.Cosine(), t=fm.LogitNormal()),
     "channels_last": lambda: noisy((8, 16, 32, 32), channels_last=True),
@@ -143,6 +151,8 @@ SM_90_CASES = {
     **{f"rows of {n}": lambda n=n: noisy((2**20 // n, n)) for n in (4, 100, 784, 2052)},
     "attention 72": lambda: attending(width=72, is_causal=True),
     "nearest 2": lambda: searching(2),
+    "rotations": lambda: on_manifold(fm.manifolds.SO3(), 3, 3),
+    "torus": lambda: on_manifold(fm.manifolds.Torus(), 100),
     "times on device": times_on_device,
     "few tokens": lambda: tokens(torch.float32, 33, order="entropy"),
 }
@@ -171,7 +181,7 @@ def report(target):
 def spills(launch):
     grid, pointers, misaligned, test = launch
     every = fused_pass, finish_sums, posterior, token_loss, token_gradient, categorical, mixture
-    every += attention, nearest
+    every += attention, nearest, points
     kernels = {kernel.fn.__name__: kernel for kernel in every}
     grid = replace(grid, kernel=kernels[grid.kernel])
     compiled = triton_launch.compile_grid(grid, pointers, misaligned)

@@ -16,6 +16,19 @@ def cosine(angle):
 
 
 @triton.jit
+def arctangent(y, x):
+    """For y and x that are not negative."""
+    low, high = tl.minimum(x, y), tl.maximum(x, y)
+    far = low > 0.41421356 * high
+    ratio = tl.where(far, low - high, low) / tl.where(far, low + high, high)
+    total = tl.zeros_like(ratio)
+    for k in tl.static_range(20 if x.dtype == tl.float64 else 8, -1, -1):
+        total = 1 / (2 * k + 1) - total * (ratio * ratio)
+    angle = tl.where(far, ratio * total + 0.7853981633974483, ratio * total)
+    return tl.where(y > x, 1.5707963267948966 - angle, angle)
+
+
+@triton.jit
 def taylor(x, TERMS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr):
     """The sum of x^k / (FIRST + STEP k)!, with alternating signs if STEP is 2."""
     total = x * _coefficient(TERMS - 1, FIRST, STEP) + _coefficient(TERMS - 2, FIRST, STEP)

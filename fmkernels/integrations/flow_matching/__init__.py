@@ -1,4 +1,4 @@
-"""The Euclidean and discrete parts of Meta's flow_matching under their names, on the fused ops.
+"""Meta's flow_matching under its own names, on the fused ops.
 
 It follows that library's documented behaviour, and neither needs nor contains any of it.
 """
@@ -9,12 +9,20 @@ from fmkernels.integrations.flow_matching.discrete import (
     MixtureDiscreteProbPath,
     MixturePathGeneralizedKL,
 )
+from fmkernels.integrations.flow_matching.manifolds import (
+    Euclidean,
+    FlatTorus,
+    Manifold,
+    Sphere,
+    geodesic,
+)
 from fmkernels.integrations.flow_matching.paths import (
     AffineProbPath,
     CondOTProbPath,
     PathSample,
     ProbPath,
 )
+from fmkernels.integrations.flow_matching.riemannian import GeodesicProbPath, RiemannianODESolver
 from fmkernels.integrations.flow_matching.schedulers import (
     CondOTScheduler,
     ConvexScheduler,
@@ -41,7 +49,11 @@ __all__ = [
     "ConvexScheduler",
     "CosineScheduler",
     "DiscretePathSample",
+    "Euclidean",
+    "FlatTorus",
+    "GeodesicProbPath",
     "LinearVPScheduler",
+    "Manifold",
     "MixtureDiscreteEulerSolver",
     "MixtureDiscreteProbPath",
     "MixturePathGeneralizedKL",
@@ -50,13 +62,16 @@ __all__ = [
     "PathSample",
     "PolynomialConvexScheduler",
     "ProbPath",
+    "RiemannianODESolver",
     "ScheduleTransformedModel",
     "Scheduler",
     "SchedulerOutput",
     "Solver",
+    "Sphere",
     "VPScheduler",
     "categorical",
     "expand_tensor_like",
+    "geodesic",
     "gradient",
     "unsqueeze_to_match",
 ]

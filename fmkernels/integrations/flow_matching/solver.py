@@ -57,7 +57,7 @@ class ODESolver(Solver):
         if isinstance(time_grid, Tensor) and time_grid.shape == (1,):
             return x_init[None].clone() if return_intermediates else x_init.clone()
         options = _options(step_size, method, atol, rtol, time_grid, enable_grad)
-        states = _States(x_init, time_grid) if return_intermediates else None
+        states = States(x_init, time_grid) if return_intermediates else None
         with torch.set_grad_enabled(enable_grad):
             result = fm.sample(self._model(model_extras), x_init, callback=states, **options)
             return result if states is None else torch.stack(states.found)
@@ -80,7 +80,7 @@ class ODESolver(Solver):
         options = _options(step_size, method, atol, rtol, time_grid, enable_grad)
         if time_grid[0] != 1 or time_grid[-1] != 0:
             raise ValueError(f"time_grid must run from 1 to 0, got {time_grid.tolist()}")
-        states = _States(x_1, time_grid if return_intermediates else _BACKWARDS)
+        states = States(x_1, time_grid if return_intermediates else _BACKWARDS)
         with torch.set_grad_enabled(enable_grad):
             change = fm.log_likelihood(
                 self._model(model_extras),
@@ -141,10 +141,11 @@ def even_steps(time_grid: Tensor, step_size: Any) -> list[float]:
     return [start + math.copysign(step_size, end - start) * k for k in range(count)] + [end]
 
 
-class _States:
-    """A callback that keeps the states at the wanted times: between two steps, on their chord."""
+class States:
+    """A callback that keeps the states at the wanted times: between two steps, on a geodesic."""
 
-    def __init__(self, x: Tensor, times: Tensor) -> None:
+    def __init__(self, x: Tensor, times: Tensor, between: Any = fm.interpolate) -> None:
+        self.between = between
         grid: list[Any] = list(times.unbind()) if times.requires_grad else times.tolist()
         self.time, self.wanted = grid[0], grid[1:]
         self.state, self.found = x, [x]
@@ -153,6 +154,6 @@ class _States:
         time = t.item() if isinstance(t, Tensor) and not t.requires_grad else t
         while self.wanted and (share := (self.wanted[0] - self.time) / (time - self.time)) <= 1:
             on_step = not isinstance(share, Tensor) and share == 1
-            self.found.append(x if on_step else fm.interpolate(self.state, x, share))
+            self.found.append(x if on_step else self.between(self.state, x, share))
             del self.wanted[0]
         self.time, self.state = time, x

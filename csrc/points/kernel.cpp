@@ -1,0 +1,241 @@
+// Applies one operation of a manifold to each point. Tiles are staged in L1, with a point in each
+// lane. fmkernels/_kernels/points/reference.py is the specification.
+#include "elementwise/noise.h"
+#include "instruction_sets.h"
+#include "points/manifolds.h"
+#include "rows/matrices.h"
+#include "rows/walk.h"
+#include "runtime/fresh_pages.h"
+
+namespace fm {
+namespace {
+
+// The orders of all these match the reference's.
+enum Array { kFirst, kSecond, kThird, kShare, kRate, kPoint, kTangent, kArrays };
+enum Manifold { kSphere, kTorus, kRotations };
+enum Operation { kSettle, kProject, kExp, kLog, kProjectTangent, kPath, kPullBack };
+enum Source { kGiven, kNormal, kSeed };
+enum Option { kManifold, kOperation, kSource, kNames };
+
+constexpr int kElementsPerTile = 768;
+constexpr double kFarthest = 0.1;
+
+// Of `Dims` vectors that hold rows end to end, one coordinate; or the reverse. Each step takes the
+// lanes that lie in one more of the vectors.
+template <int Dims, int Wanted, int From, bool ToRows>
+struct Gather {
+  static constexpr int lane(int i, int lanes) {
+    const int flat = ToRows ? Wanted * lanes + i : i * Dims + Wanted;
+    const int vector = ToRows ? flat % Dims : flat / lanes;
+    const int place = ToRows ? flat / Dims : flat % lanes;
+    return vector == From ? lanes + place : From == 1 && vector == 0 ? place : i;
+  }
+};
+
+template <int Dims, bool ToRows, int Wanted = 0, class V>
+FM_INLINE void regroup(const V* from, V* to) {
+  V value = from[0];
+  if constexpr (Dims >= 2) value = shuffle<Gather<Dims, Wanted, 1, ToRows>>(value, from[1]);
+  if constexpr (Dims == 3) value = shuffle<Gather<Dims, Wanted, 2, ToRows>>(value, from[2]);
+  to[Wanted] = value;
+  if constexpr (Wanted + 1 < Dims) regroup<Dims, ToRows, Wanted + 1>(from, to);
+}
+
+// Rows of so few coordinates are read and written without passing their ends.
+constexpr bool is_regrouped(int dims) { return dims >= 1 && dims <= 3; }
+
+template <int Dims, class T>
+FM_INLINE void into_lanes(const T* rows, int dims, Vec<T>* to) {
+  if constexpr (is_regrouped(Dims)) {
+    Vec<T> loaded[Dims];
+    unrolled<Dims>([&](int d) FM_LAMBDA { loaded[d] = load<Vec<T>>(rows + d * kLanes<T>); });
+    regroup<Dims, false>(loaded, to);
+  } else {
+    transpose(rows, dims, kLanes<T>, dims, reinterpret_cast<T*>(to), kLanes<T>);
+  }
+}
+
+template <int Dims, class T>
+FM_INLINE void into_rows(const Vec<T>* from, int dims, T* rows) {
+  if constexpr (is_regrouped(Dims)) {
+    Vec<T> stored[Dims];
+    regroup<Dims, true>(from, stored);
+    unrolled<Dims>([&](int d) FM_LAMBDA { store(rows + d * kLanes<T>, stored[d]); });
+  } else {
+    transpose(reinterpret_cast<const T*>(from), kLanes<T>, dims, kLanes<T>, rows, dims);
+  }
+}
+
+// Each array's rows end to end, with room for a whole vector of points past `count`.
+template <class T>
+struct Tile {
+  T* rows[kArrays];
+  T offsets[2], slopes[2];  // of the two coefficients; an absent array leaves the offset
+  int count, dims;
+  Operation operation;
+  bool is_normal;
+  Vec<T>* lanes[3];  // for the inputs, and then the outputs
+};
+
+// Returns the first input that has a point off the manifold, or -1. Each stage is a loop of its
+// own: as one, the chain of roots and quotients is too long for the processor to overlap.
+template <class T, class Geometry>
+__attribute__((noinline)) int apply(const Tile<T> tile) {
+  using V = Vec<T>;
+  constexpr int kDims = Geometry::kDims, kTangentDims = kDims == 9 ? 3 : kDims;
+  const Geometry geometry{tile.dims};
+  const int dims = geometry.dims(), tangent_dims = geometry.tangent_dims();
+  const Operation operation = tile.operation;
+  const auto each = [&](auto action) FM_LAMBDA {
+    for (int at = 0, place = 0; at < tile.count; at += kLanes<T>, place += dims) {
+      action(at, tile.lanes[0] + place, tile.lanes[1] + place, tile.lanes[2] + place);
+    }
+  };
+  const auto coefficient = [&](int k, int at) FM_LAMBDA {
+    const T* factors = tile.rows[kShare + k];
+    return tile.offsets[k] + (factors ? tile.slopes[k] * load<V>(factors + at) : V{});
+  };
+  const bool takes_tangent = operation == kExp || operation == kProjectTangent;
+  const bool takes_point = tile.rows[kSecond] && !takes_tangent;
+
+  for (int k = kFirst; k <= takes_point; ++k) {
+    V farthest{};
+    each([&](int at, V* x, V* y, V*) FM_LAMBDA {
+      V* const point = k == kFirst ? x : y;
+      into_lanes<kDims>(tile.rows[k] + at * dims, dims, point);
+      if (operation == kProject) return geometry.project(point);
+      if (tile.is_normal && k == kFirst) return geometry.from_normal(point);
+      const V distance = geometry.settle(point);
+      farthest = max(iota<V>() < T(tile.count - at) ? distance : V{}, farthest);
+    });
+    if (any_lane(farthest > T(kFarthest * kFarthest))) return k;
+  }
+  if (takes_tangent || operation == kPullBack) {
+    const T* rows = tile.rows[takes_tangent ? kSecond : kThird];
+    each([&](int at, V* x, V* u, V* v) FM_LAMBDA {
+      into_lanes<kTangentDims>(rows + at * tangent_dims, tangent_dims, takes_tangent ? u : v);
+      takes_tangent ? geometry.tangent(u, x) : geometry.tangent(v, u);
+    });
+  }
+  if (operation == kPullBack) {
+    each([&](int, V* x, V* y, V* v) FM_LAMBDA { geometry.pull_back(y, x, v); });
+  } else if (takes_point) {
+    each([&](int, V* x, V* y, V*) FM_LAMBDA { geometry.log(y, x); });
+  }
+  if (operation == kExp || operation == kPath) {
+    each([&](int at, V* x, V* u, V*) FM_LAMBDA { geometry.move(x, u, coefficient(0, at)); });
+  }
+  if (tile.rows[kPoint]) {
+    each([&](int at, V* x, V*, V*) FM_LAMBDA {
+      geometry.store(x);
+      into_rows<kDims>(x, dims, tile.rows[kPoint] + at * dims);
+    });
+  }
+  if (tile.rows[kTangent]) {
+    each([&](int at, V*, V* u, V*) FM_LAMBDA {
+      Coordinates<V, kTangentDims>{tangent_dims}.scale(u, coefficient(1, at));
+      into_rows<kTangentDims>(u, tangent_dims, tile.rows[kTangent] + at * tangent_dims);
+    });
+  }
+  return -1;
+}
+
+template <class T>
+auto function_for(Manifold manifold, int dims) {
+  using V = Vec<T>;
+  if (manifold == kRotations) return apply<T, Rotations<V>>;
+  if (manifold == kSphere) return dims == 3 ? apply<T, Sphere<V, 3>> : apply<T, Sphere<V, 0>>;
+  return dims == 1   ? apply<T, Torus<V, 1>>
+         : dims == 2 ? apply<T, Torus<V, 2>>
+         : dims == 3 ? apply<T, Torus<V, 3>>
+                     : apply<T, Torus<V, 0>>;
+}
+
+std::string off_manifold(const RowProblem& problem, int input) {
+  const std::string names(problem.options.begin() + kNames, problem.options.end());
+  const size_t gap = names.find(' ');
+  return (input ? names.substr(gap + 1) : names.substr(0, gap)) + " has a point that is far from " +
+         (problem.options[kManifold] == kSphere ? "the unit sphere" : "any rotation") +
+         "; the manifold's project gives the nearest one on it";
+}
+
+template <class T>
+std::string run_tiles(const RowProblem& problem, const RowArguments& arguments, RowCursor& at,
+                      int64_t count) {
+  const auto& options = problem.options;
+  const int dims = problem.width, tangent_dims = options[kManifold] == kRotations ? 3 : dims;
+  const auto function = function_for<T>(Manifold(options[kManifold]), dims);
+  Tile<T> tile{};
+  tile.dims = dims;
+  tile.operation = Operation(options[kOperation]);
+  tile.is_normal = options[kSource] != kGiven;
+  for (int k : {0, 1}) {
+    tile.offsets[k] = arguments.numbers[2 * k];
+    tile.slopes[k] = arguments.numbers[2 * k + 1];
+  }
+  const bool takes_tangent = tile.operation == kExp || tile.operation == kProjectTangent;
+  const int widths[kArrays] = {
+      dims, takes_tangent ? tangent_dims : dims, tangent_dims, 1, 1, dims, tangent_dims};
+  const int most = rounded_up(std::max(kElementsPerTile / dims, 1), kLanes<T>);
+  const int64_t room = rounded_up(most * dims + 2 * kValuesPerDraw, 16);
+  Vec<T>* memory = thread_buffer<Vec<T>, 0>((kArrays + 3) * room / kLanes<T>);
+  for (int k = 0; k < 3; ++k) tile.lanes[k] = memory + (kArrays + k) * room / kLanes<T>;
+  const bool draws = options[kSource] == kSeed;
+  const bool stays_inside = is_regrouped(dims) && (dims == 3 || options[kManifold] == kTorus);
+
+  for (; count > 0; count -= tile.count) {
+    tile.count = std::min<int64_t>(most, count);
+    if (at.left_in_run() * 4 >= most) tile.count = std::min<int64_t>(tile.count, at.left_in_run());
+    const bool is_whole = tile.count % kLanes<T> == 0 && tile.count <= at.left_in_run();
+    Matrix arrays[kArrays];
+    bool is_staged[kArrays];
+    for (int k = 0; k < kArrays; ++k) {
+      const RowArray& array = problem.arrays[k];
+      arrays[k] = {at.address(k), array.dtype, k < kPoint ? array.strides.back() : widths[k],
+                   k < kPoint ? array.step : 1};
+      const bool in_place = is_whole && (stays_inside || widths[k] == 1) &&
+                            array.dtype == kDtypeOf<T> &&
+                            arrays[k].as_one_row(0, tile.count, widths[k], widths[k]);
+      T* const own = in_place ? &at.at<T>(k) : reinterpret_cast<T*>(memory) + k * room;
+      tile.rows[k] = at.has(k) ? own : nullptr;
+      is_staged[k] = at.has(k) && !in_place;
+    }
+    if (draws) {
+      const uint64_t first = int64_t(arguments.numbers[4]) + at.row() * dims;
+      const auto counters = [&](int i) FM_LAMBDA { return iota<Longs>() + (first / 4 + i); };
+      draw(at.at<uint64_t>(kFirst), counters, first % 4 + tile.count * dims, tile.rows[kFirst],
+           [](int) {});
+      tile.rows[kFirst] += first % 4;
+    }
+    for (int done = 0, run; done < tile.count; done += run, at.skip(run)) {
+      run = std::min<int64_t>(tile.count - done, at.left_in_run());
+      for (int k = draws; k < kPoint; ++k) {
+        arrays[k].data = at.address(k);
+        if (is_staged[k])
+          stage(arrays[k], 0, run, widths[k], widths[k], tile.rows[k] + done * widths[k]);
+      }
+    }
+    if (const int input = function(tile); input >= 0) return off_manifold(problem, input);
+    for (int k : {kPoint, kTangent}) {
+      if (is_staged[k]) unstage(arrays[k], 0, tile.count, widths[k], widths[k], tile.rows[k]);
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+std::string FM_ISA::run_points(const RowProblem& problem, const RowArguments& arguments) {
+  const Dtype dtype = problem.arrays[arguments.data[kPoint] ? kPoint : kTangent].dtype;
+  for (int k : {kPoint, kTangent}) {
+    const int width = k == kTangent && problem.options[kManifold] == kRotations ? 3 : problem.width;
+    if (arguments.data[k])
+      advise_fresh_pages(arguments.data[k], problem.rows * width * element_size(dtype));
+  }
+  const auto run = dtype == Dtype::kFloat64 ? run_tiles<double> : run_tiles<float>;
+  return for_runs_of_rows(
+      problem, arguments, std::min<int64_t>(2 * problem.width, kElementsPerThread / 16),
+      [&](RowCursor& at, int64_t count) { return run(problem, arguments, at, count); });
+}
+
+}  // namespace fm
