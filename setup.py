@@ -17,7 +17,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 CSRC = Path(__file__).resolve().parent / "csrc"
-FLAGS = "-std=c++17 -O3 -fPIC -fopenmp -fvisibility=hidden -fno-math-errno -Wall -Wno-psabi"
+FLAGS = "-std=c++17 -O2 -fPIC -fopenmp -fvisibility=hidden -fno-math-errno -Wall -Wno-psabi"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512"
 
@@ -33,14 +33,14 @@ def write_build_file(ninja: Writer, module: Path) -> None:
     compiler = os.environ.get("CXX", "c++")
     folders = (CSRC, pybind11.get_include(), sysconfig.get_path("include"))
     includes = shlex.join(f"-I{folder}" for folder in folders)
-    command = f"{compiler} {FLAGS} {os.environ.get('CXXFLAGS', '')}"
+    command, own_flags = f"{compiler} {FLAGS}", os.environ.get("CXXFLAGS", "")
     ninja.rule(
         "compile",
-        f"{command} {includes} $flags -MMD -MF $out.d -c $in -o $out",
+        f"{command} {includes} $flags {own_flags} -MMD -MF $out.d -c $in -o $out",
         depfile="$out.d",
         deps="gcc",
     )
-    ninja.rule("link", f"{command} -shared $in -o $out")
+    ninja.rule("link", f"{command} {own_flags} -shared $in -o $out")
 
     def stem(source: Path) -> Path:
         return source.relative_to(CSRC).with_suffix("")
@@ -52,7 +52,7 @@ def write_build_file(ninja: Writer, module: Path) -> None:
         if source not in kernels
     ]
     units += [
-        (source, f"{stem(source)}.{name}.o", f"{flags} -DFM_ISA={name}")
+        (source, f"{stem(source)}.{name}.o", f"-O3 {flags} -DFM_ISA={name}")
         for name, flags in INSTRUCTION_SETS.items()
         for source in kernels
     ]

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 LARGEST_ASSIGNMENT: int
+MOST_POINT_DIMS: int
 
 _Instruction = tuple[str, Sequence[int]]
 _Port = tuple[int, int, Sequence[int], int]
@@ -82,7 +83,11 @@ def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
 def select_instruction_set(name: str) -> None: ...
 def assign(
-    costs: NDArray[Any], offsets: NDArray[Any], tolerance: float, threads: int
+    costs: NDArray[Any],
+    offsets: NDArray[Any],
+    tolerance: float,
+    threads: int,
+    points: NDArray[Any] | None,
 ) -> tuple[NDArray[Any], NDArray[Any]]: ...
 def posterior(points: NDArray[Any], queries: NDArray[Any], threads: int) -> NDArray[Any]: ...
 def row_launcher(

@@ -1,58 +1,56 @@
-// Bertsekas's auction on integer costs. A row without a column takes the one whose cost plus price
-// is least, and raises that price until it would as soon have its second choice, and by epsilon
-// more. Once every row has a column, the total is within size * epsilon of the least.
+// Bertsekas's auction. A row without a column takes the one whose cost plus price is least, and
+// raises that price until it would as soon have its second choice, and by epsilon more. Once every
+// row has a column, the total is within size * epsilon of the least.
 #pragma once
 
 #include <algorithm>
-#include <climits>
-#include <memory>
+#include <limits>
 #include <numeric>
-#include <vector>
 
+#include "assignment/costs.h"
 #include "assignment/problem.h"
-#include "runtime/fresh_pages.h"
-#include "simd/simd.h"
 
 namespace fm {
 namespace {
 
-// Prices stay below three times this, so a cost plus a price fits in 31 bits.
-constexpr int32_t kDearest = 1 << 28;
-
+template <class Costs>
 class Auction {
+  using Value = typename Costs::Value;
+  using V = Vec<Value>;
+
  public:
-  Auction(int size, const std::function<bool()>& cancelled)
-      : size_(size),
-        vectors_((size + kGroup * kWidth - 1) / (kGroup * kWidth) * kGroup),
+  Auction(const Costs& costs, int size, const std::function<bool()>& cancelled)
+      : costs_(costs),
+        size_(size),
+        vectors_(vectors_in_row<Value>(size)),
         cancelled_(cancelled),
-        costs_(new Ints[size_t(size) * vectors_]),
-        prices_(vectors_, splat<Ints>(INT_MAX)),
+        prices_(vectors_),
         columns_(size),
         owners_(size),
         waiting_(size) {
-    advise_fresh_pages(reinterpret_cast<char*>(costs_.get()), sizeof(Ints) * size * vectors_);
+    restart();
   }
 
-  // Room for the costs of a row, from 0 to kDearest.
-  int32_t* row_to_fill(int row) {
-    std::fill_n(&costs_[size_t(row + 1) * vectors_ - kGroup], kGroup, Ints{});
-    return reinterpret_cast<int32_t*>(&costs_[size_t(row) * vectors_]);
+  // For new costs.
+  void restart() {
+    std::fill(prices_.begin(), prices_.end(), splat<V>(kNone));
+    std::fill_n(prices(), size_, 0);
+    shortlists_.assign(size_ < Costs::kFewestForShortlists ? 0 : size_, {});
   }
 
-  int32_t cost(int row, int column) const {
-    return costs_[size_t(row) * vectors_ + column / kWidth][column % kWidth];
-  }
-  int32_t* prices() { return reinterpret_cast<int32_t*>(prices_.data()); }
+  Value* prices() { return reinterpret_cast<Value*>(prices_.data()); }
   // That of the row's last bid.
   int column(int row) const { return columns_[row]; }
 
   // Frees every row, and takes bids until all have a column. Returns their number, or 0 if
   // cancelled.
-  int64_t run(int32_t epsilon) {
-    int32_t* const price = prices();
-    const int32_t floor = *std::max_element(price, price + size_) - kDearest;
-    for (int column = 0; column < size_; ++column)
-      price[column] = std::max(price[column] - floor, 0);
+  int64_t run(Value epsilon) {
+    Value* const price = prices();
+    const Value range = costs_.range(), floor = *std::max_element(price, price + size_) - range;
+    for (int column = 0; column < size_; ++column) {
+      price[column] = std::max<Value>(price[column] - floor, 0);
+    }
+    for (Shortlist& list : shortlists_) list.bound = std::max(list.bound - floor, -range);
     std::fill(owners_.begin(), owners_.end(), -1);
     std::iota(waiting_.begin(), waiting_.end(), 0);
 
@@ -61,8 +59,9 @@ class Auction {
       int outbid = 0;
       bids += count;
       for (int k = 0; k < count; ++k) {
-        const int row = waiting_[k];
-        const auto [column, margin] = best_column(row, waiting_[k + 1 < count ? k + 1 : k]);
+        const int row = waiting_[k], next = waiting_[k + 1 < count ? k + 1 : k];
+        const auto [column, margin] =
+            shortlists_.empty() ? by_scanning(row, next) : by_shortlist(row, next);
         price[column] += margin + epsilon;
         columns_[row] = column;
         waiting_[outbid] = std::exchange(owners_[column], row);
@@ -78,48 +77,107 @@ class Auction {
   }
 
  private:
-  static constexpr int kWidth = kLanes<int32_t>;
-  static constexpr int kGroup = 8;  // vectors between two notes of where the best one lies
+  static constexpr int kWidth = kLanes<Value>, kBucketVectors = 4,
+                       kBuckets = kBucketVectors * kWidth;
   static constexpr int kVectorsPerPoll = 1 << 19;
+  static constexpr Value kNone = std::numeric_limits<Value>::max();
 
-  // The best column of a row, and its lead over the second best. `next` will be scanned next.
-  FM_INLINE std::pair<int, int32_t> best_column(int row, int next) const {
-    const Ints* costs = &costs_[size_t(row) * vectors_];
-    const Ints* ahead = &costs_[size_t(next) * vectors_];
-    const Ints none = splat<Ints>(INT_MAX);
-    Ints best = none, second = none, group{};
+  // A row's best column, and a lower bound on its lead over the second best.
+  using Bid = std::pair<int, Value>;
+
+  // Prices only rise, so a column that is not listed never has a cost plus price below `bound`.
+  struct Shortlist {
+    Value bound = 0;
+    int count = 0;
+    uint16_t columns[kBuckets + 1];
+    Value costs[kBuckets];
+  };
+
+  FM_INLINE Bid by_scanning(int row, int next) const {
+    const auto costs = costs_.row(row);
+    const V none = splat<V>(kNone);
+    V best = none, second = none, group{};
     for (int first = 0; first < vectors_; first += kGroup) {
-      const Ints before = best;
+      const V before = best;
 #pragma GCC unroll 4
       for (int k = first; k < first + kGroup; k += 2) {
-        __builtin_prefetch(ahead + k);
-        const Ints a = costs[k] + prices_[k], b = costs[k + 1] + prices_[k + 1];
-        const Ints low = min(a, b);
+        costs_.prefetch(next, k);
+        const V a = costs(k) + prices_[k], b = costs(k + 1) + prices_[k + 1];
+        const V low = min(a, b);
         second = min(second, min(max(a, b), max(best, low)));
         best = min(best, low);
       }
-      group = best < before ? splat<Ints>(first) : group;
+      group = best < before ? splat<V>(first) : group;
     }
-    const Ints least = spread_min(best);
-    const Ints places = group * kWidth + iota<Ints>();
-    const Ints place = spread_min(best == least ? places : none);
-    const int32_t runner_up = spread_min(places == place ? second : best)[0];
+    const V least = spread_min(best);
+    const V places = group * Value(kWidth) + iota<V>();
+    const V place = spread_min(best == least ? places : none);
+    const Value runner_up = spread_min(places == place ? second : best)[0];
 
-    const int first = place[0] / kWidth, lane = place[0] % kWidth;
-    Ints found = splat<Ints>(first);
+    const int first = int(place[0]) / kWidth, lane = int(place[0]) % kWidth;
+    V found = splat<V>(first);
 #pragma GCC unroll 8
     for (int k = first + 1; k < first + kGroup; ++k) {
-      found = costs[k] + prices_[k] == least ? splat<Ints>(k) : found;
+      found = costs(k) + prices_[k] == least ? splat<V>(k) : found;
     }
-    return {found[lane] * kWidth + lane, runner_up - least[0]};
+    return {int(found[lane]) * kWidth + lane, runner_up - least[0]};
   }
 
+  FM_INLINE Bid by_shortlist(int row, int next) {
+    Shortlist& list = shortlists_[row];
+    __builtin_prefetch(&shortlists_[next]);
+    __builtin_prefetch(shortlists_[next].costs);
+    for (bool is_fresh = false;; is_fresh = true) {
+      Value best = kNone, second = list.bound;
+      int column = 0;
+      for (int k = 0; k < list.count; ++k) {
+        const Value value = list.costs[k] + prices()[list.columns[k]];
+        second = min(second, max(value, best));
+        column = value < best ? list.columns[k] : column;
+        best = min(best, value);
+      }
+      if (is_fresh || best < list.bound) return {column, max<Value>(second - best, 0)};
+      refresh(row, next, list);
+    }
+  }
+
+  // Columns fall into buckets by their index. A bucket's best is listed if it is no worse than the
+  // runner-up of every bucket.
+  __attribute__((noinline)) void refresh(int row, int next, Shortlist& list) const {
+    const auto costs = costs_.row(row);
+    V best[kBucketVectors], second[kBucketVectors], where[kBucketVectors] = {}, place{};
+    unrolled<kBucketVectors>([&](int k) FM_LAMBDA { best[k] = second[k] = splat<V>(kNone); });
+    for (int first = 0; first < vectors_; first += kBucketVectors, place += Value(kBuckets)) {
+      unrolled<kBucketVectors>([&](int k) FM_LAMBDA {
+        costs_.prefetch(next, first + k);
+        const V value = costs(first + k) + prices_[first + k];
+        second[k] = min(second[k], max(value, best[k]));
+        where[k] = value < best[k] ? place : where[k];
+        best[k] = min(best[k], value);
+      });
+    }
+    Value values[kBuckets], places[kBuckets];
+    unrolled<kBucketVectors>([&](int k) FM_LAMBDA {
+      store(values + k * kWidth, best[k]);
+      store(places + k * kWidth, where[k]);
+      second[0] = min(second[0], second[k]);
+    });
+    const Value bound = list.bound = min(spread_min(second[0])[0], 5 * costs_.range());
+    int count = 0;
+    for (int k = 0; k < kBuckets; ++k) {
+      list.columns[count] = int(places[k]) + k;
+      count += (values[k] <= bound) & (values[k] != kNone);
+    }
+    list.count = count;
+    for (int k = 0; k < count; ++k) list.costs[k] = costs_.at(row, list.columns[k]);
+  }
+
+  const Costs& costs_;
   const int size_, vectors_;
   const std::function<bool()>& cancelled_;
-  // Past `size_`, costs are 0 and prices are INT_MAX.
-  const std::unique_ptr<Ints[]> costs_;
-  std::vector<Ints> prices_;
+  std::vector<V> prices_;  // kNone past `size_`
   std::vector<int> columns_, owners_, waiting_;
+  std::vector<Shortlist> shortlists_;
   int unpolled_ = 0;
 };
 

@@ -32,12 +32,16 @@ class Cancellation {
 
 template <class Cost>
 py::tuple assign(const DenseArray<Cost>& costs, const DenseArray<double>& offsets, double tolerance,
-                 int threads) {
-  if (costs.ndim() != 3 || costs.shape(1) != costs.shape(2) || costs.shape(1) < 2 ||
-      costs.shape(1) > kLargestAssignment || offsets.size() != costs.shape(0) || threads < 1) {
-    throw py::value_error("costs must be a batch of square matrices, with an offset for each");
+                 int threads, const std::optional<DenseArray<double>>& points) {
+  if (costs.ndim() != 3 || costs.shape(1) < 2 || costs.shape(1) > kLargestAssignment ||
+      offsets.size() != costs.shape(0) || threads < 1) {
+    throw py::value_error("costs must be a batch of matrices, with an offset for each");
   }
-  const int64_t count = costs.shape(0), size = costs.shape(1);
+  const int64_t count = costs.shape(0), size = costs.shape(1), width = costs.shape(2);
+  if (points ? points->size() != costs.size() || width > kMostPointDims || sizeof(Cost) != 8
+             : width != size) {
+    throw py::value_error("costs must be square, or float64 points like the columns' own");
+  }
   DenseArray<int64_t> columns({count, size});
   DenseArray<double> totals(count);
   int64_t* const all_columns = columns.mutable_data();
@@ -52,8 +56,9 @@ py::tuple assign(const DenseArray<Cost>& costs, const DenseArray<double>& offset
       if (cancelled()) continue;
       try {
         all_totals[k] = instruction_set().solve_assignment(
-            {costs.data() + k * size * size, std::is_same_v<Cost, double>, int(size),
-             offsets.data()[k], tolerance, threads_each, cancelled, all_columns + k * size});
+            {costs.data() + k * size * width, std::is_same_v<Cost, double>, int(size),
+             offsets.data()[k], tolerance, threads_each, cancelled, all_columns + k * size,
+             points ? points->data() + k * size * width : nullptr, int(width)});
       } catch (const std::bad_alloc&) {
         out_of_memory = true;
       }
@@ -78,6 +83,7 @@ py::tuple assign(const DenseArray<Cost>& costs, const DenseArray<double>& offset
 
 void bind_assignment(py::module_& module) {
   module.attr("LARGEST_ASSIGNMENT") = kLargestAssignment;
+  module.attr("MOST_POINT_DIMS") = kMostPointDims;
   module.def("assign", assign<float>);
   module.def("assign", assign<double>);
 }

@@ -21,7 +21,8 @@ class Solver {
       : problem_(problem),
         size_(problem.size),
         threads_(size_ < kSmallestThreaded ? 1 : problem.threads),
-        auction_(size_, problem.cancelled),
+        rounded_(size_),
+        auction_(rounded_, size_, problem.cancelled),
         prices_(size_),
         row_least_(size_) {}
 
@@ -99,14 +100,14 @@ class Solver {
   }
 
   void round_costs(double scale) {
-    std::fill_n(auction_.prices(), size_, 0);
+    auction_.restart();
     const double *price = prices_.data(), unit = unit_;
     const int size = size_;
 #pragma omp parallel for num_threads(threads_) if (threads_ > 1)
     for (int i = 0; i < size; ++i) {
       const Cost* cost = row(i);
       const double least = row_least_[i] = least_priced(cost);
-      int32_t* rounded = auction_.row_to_fill(i);
+      int32_t* rounded = rounded_.row_to_fill(i);
 #pragma omp simd
       for (int j = 0; j < size; ++j) {
         rounded[j] = min((unit * cost[j] + price[j] - least) * scale, double(kDearest));
@@ -139,7 +140,7 @@ class Solver {
       const double allowed = allowed_gap();
       if (epsilon == 1 || size_ * step * epsilon <= allowed) {
         double rounded_total = 0;
-        for (int i = 0; i < size_; ++i) rounded_total += auction_.cost(i, auction_.column(i));
+        for (int i = 0; i < size_; ++i) rounded_total += rounded_.at(i, auction_.column(i));
         const double gap =
             excess(prices_, row_least_) + (double(size_) * epsilon - rounded_total) * step;
         if (epsilon == 1 || gap <= allowed) return gap;
@@ -176,14 +177,41 @@ class Solver {
 
   const AssignmentProblem& problem_;
   const int size_, threads_;
-  Auction auction_;
+  StoredCosts rounded_;
+  Auction<StoredCosts> auction_;
   double unit_;  // multiplies every cost
   std::vector<double> prices_, row_least_;
 };
 
+// Doubles resolve most problems in one series of auctions. Where they do not, the total is NaN.
+template <int Dims = 2>
+double solve_on_points(const AssignmentProblem& problem) {
+  if constexpr (Dims < kMostPointDims) {
+    if (problem.dims > Dims) return solve_on_points < Dims<4 ? Dims + 1 : 2 * Dims>(problem);
+  }
+  const PointCosts<Dims> costs(problem);
+  const int size = problem.size;
+  const double range = costs.range(), finest = range * 0x1p-46;
+  std::iota(problem.columns, problem.columns + size, 0);
+  if (!(range > 0x1p-900 && range < 0x1p900)) return NAN;
+  Auction auction(costs, size, problem.cancelled);
+  for (double epsilon = range / 128; epsilon >= finest;) {
+    const int64_t bids = auction.run(epsilon);
+    if (!bids) break;
+    double total = 0;
+    for (int i = 0; i < size; ++i) total += costs.at(i, problem.columns[i] = auction.column(i));
+    const double enough = problem.tolerance * std::abs(total + problem.offset) / size - finest;
+    if (epsilon <= enough) return total;
+    const int ratio = bids < kSettledBidsPerRow * size ? kSettledRatio : kEpsilonRatio;
+    epsilon = enough * 2 * ratio >= epsilon ? 0.9 * enough : epsilon / ratio;
+  }
+  return NAN;
+}
+
 }  // namespace
 
 double FM_ISA::solve_assignment(const AssignmentProblem& problem) {
+  if (problem.column_points) return solve_on_points(problem);
   return problem.wide ? Solver<double>(problem).solve() : Solver<float>(problem).solve();
 }
 

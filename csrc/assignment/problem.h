@@ -6,7 +6,7 @@
 
 namespace fm {
 
-constexpr int kLargestAssignment = 16384;
+constexpr int kLargestAssignment = 16384, kMostPointDims = 8;
 
 struct AssignmentProblem {
   const void* cost;  // row-major, `size` by `size`
@@ -17,6 +17,10 @@ struct AssignmentProblem {
   int threads;
   const std::function<bool()>& cancelled;  // asked every millisecond or so
   int64_t* columns;                        // the result
+  // If given, `cost` holds the rows' points, and a cost is minus the product of two. Both are
+  // doubles, `size` by `dims`.
+  const double* column_points;
+  int dims;
 };
 
 }  // namespace fm

@@ -7,7 +7,8 @@
 namespace fm {
 namespace {
 
-constexpr int kBlockVectors = kVectorBytes == 64 ? 4 : 8;
+// Plain SSE2 is rare, and smaller blocks compile in half the time.
+constexpr int kBlockVectors = kVectorBytes == 64 || kVectorBytes * kVectorRegisters == 256 ? 4 : 8;
 template <class T>
 constexpr int kBlockSize = kBlockVectors * kLanes<T>;
 

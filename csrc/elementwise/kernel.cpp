@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "elementwise/formulas.h"
+#include "elementwise/linear.h"
 #include "elementwise/prelude.h"
 #include "elementwise/staging.h"
 #include "instruction_sets.h"
@@ -16,6 +17,7 @@ namespace {
 // the buffers out of each other's cache sets.
 constexpr int kBufferSize = kMaxTile + 144;
 constexpr int kSpareBuffers = 4;
+constexpr int64_t kMostJoined = 1024;
 
 template <class T>
 alignas(64) T zeros[kMaxTile];
@@ -60,14 +62,29 @@ class Worker {
     spare_ = buffers->values;
   }
 
-  void run(int64_t tile) {
-    locate(tile);
-    open_streams();
-    bind_terms();
-    with_formula(pass_.formula, [&](auto formula) FM_LAMBDA {
-      apply_formula<T, decltype(formula)>(pass_, tile_, count_, arguments_.fresh);
-    });
-    flush_outputs(tile);
+  void run(int64_t tile, int64_t end) {
+    for (locate(tile); tile < end;) {
+      const int64_t steps = pass_.sizes[pass_.split] - start_;
+      // With nothing staged and nothing read twice, the rest of a row can go at once.
+      const int tiles = !pass_.joins_tiles
+                            ? 1
+                            : std::min({end - tile, kMostJoined, (steps - 1) / pass_.chunk + 1});
+      count_ = std::min(int64_t{pass_.chunk} * tiles, steps) * pass_.inner;
+      const int run = pass_.linear_run == kMaxTile ? count_ : pass_.linear_run;
+      if (arguments_.fresh && run && (run >= kLanes<T> || may_overrun(tile, end))) {
+        open_streams(true);
+        bind_terms();
+        apply_linear(tile, run);
+      } else {
+        open_streams(false);
+        bind_terms();
+        with_formula(pass_.formula, [&](auto formula) FM_LAMBDA {
+          apply_formula<T, decltype(formula)>(pass_, tile_, count_, arguments_.fresh);
+        });
+        flush_outputs(tile);
+      }
+      if ((tile += tiles) < end) advance(tile, tiles);
+    }
   }
 
  private:
@@ -84,10 +101,10 @@ class Worker {
   void locate(int64_t tile) {
     const int split = pass_.split;
     int64_t row = tile / pass_.chunks;
-    const int64_t start = tile % pass_.chunks * pass_.chunk;
-    count_ = std::min<int64_t>(pass_.chunk, pass_.sizes[split] - start) * pass_.inner;
-    first_element_ = (row * pass_.sizes[split] + start) * pass_.inner;
-    for (int k = 0; k < arrays_; ++k) offsets_[k] = start * pass_.arrays[k].strides[split];
+    start_ = tile % pass_.chunks * pass_.chunk;
+    first_element_ = (row * pass_.sizes[split] + start_) * pass_.inner;
+    rows_left_ = split ? pass_.sizes[split - 1] - row % pass_.sizes[split - 1] : 1;
+    for (int k = 0; k < arrays_; ++k) offsets_[k] = start_ * pass_.arrays[k].strides[split];
     for (int axis = split - 1; axis >= 0; row /= pass_.sizes[axis--]) {
       const int64_t position = row % pass_.sizes[axis];
       sample_ = position;
@@ -95,8 +112,24 @@ class Worker {
     }
   }
 
-  void open_streams() {
-    Prefetcher prefetcher;
+  // `locate` for the tile that is `tiles` further on, mostly without its divisions.
+  void advance(int64_t tile, int tiles) {
+    const int split = pass_.split;
+    int64_t steps = int64_t{pass_.chunk} * tiles;
+    const bool ends_row = start_ + steps >= pass_.sizes[split];
+    if (ends_row && --rows_left_ == 0) return locate(tile);
+    if (ends_row) steps = -start_;
+    for (int k = 0; k < arrays_; ++k) {
+      const int64_t* strides = &pass_.arrays[k].strides[split];
+      offsets_[k] += steps * strides[0] + (ends_row ? strides[-1] : 0);
+    }
+    start_ += steps;
+    first_element_ += count_;
+    sample_ += ends_row && split == 1;
+  }
+
+  void open_streams(bool in_place) {
+    prefetcher_.clear();
     for (int k = 0; k < arrays_; ++k) {
       const Array& array = pass_.arrays[k];
       const bool output = k >= pass_.operand_count;
@@ -108,14 +141,16 @@ class Worker {
                              count_ % kLanes<uint16_t> == 0;
         const bool past_cache = aligned && bypassing_[k];
         stream = {address(k), array.dtype, past_cache ? Writing::kPastCache : Writing::kPlain};
-        if (!past_cache) prefetcher.add(stream);
+        if (!past_cache && pass_.draws_noise) prefetcher_.add(stream);
+      } else if (in_place && array.access == Access::kRuns) {
+        stream = {address(k), array.dtype};
       } else if (array.access == Access::kUniform) {
         stream.data = nullptr;
         uniforms_[k] = with_type(array.dtype, address(k),
                                  [](const auto* from) FM_LAMBDA { return T(read(from)); });
       } else {
         stream = staged(buffer(k));
-        if (!output) gather(array, address(k), count_, buffer(k));
+        if (!output) gather(array, address(k), array.span - offsets_[k], count_, buffer(k));
         if (array.access == Access::kSummed && !pass_.tile_holds_groups && !pass_.has_wide_sums()) {
           stream.writing = Writing::kFolded;
         }
@@ -126,7 +161,7 @@ class Worker {
       if (array.access == Access::kUnused || array.dtype != Dtype::kNoise) continue;
       const uint64_t first = uint64_t(arguments_.first_index[k]) + offsets_[k];
       const auto seed = load<uint64_t>(arguments_.data[k] + 8 * sample_ * array.seed_stride);
-      streams_[k] = staged(draw_tile(array, seed, first, count_, buffer(k), spare_, prefetcher));
+      streams_[k] = staged(draw_tile(array, seed, first, count_, buffer(k), spare_, prefetcher_));
     }
   }
 
@@ -161,6 +196,63 @@ class Worker {
     }
   }
 
+  // Whether a vector from the tile's last run on stays inside each source, and inside what this
+  // thread has yet to write.
+  bool may_overrun(int64_t tile, int64_t end) const {
+    const int64_t runs = count_ / pass_.linear_run;
+    if (pass_.formula != Formula::kCombine || !runs || pass_.chunk * pass_.inner < 2 * kLanes<T> ||
+        tile + 2 >= end)
+      return false;
+    for (int k = 0; k < arrays_; ++k) {
+      const Array& array = pass_.arrays[k];
+      const int64_t reach =
+          (array.access == Access::kRuns ? runs * array.pitch : count_) + kLanes<T>;
+      const bool is_walked = array.access == Access::kRuns || array.access == Access::kDense;
+      if (is_walked && offsets_[k] + reach > array.span) return false;
+      if (k >= pass_.operand_count && offsets_[k] != first_element_) return false;
+    }
+    return true;
+  }
+
+  LinearForm<T> linear_form(int index, int run) const {
+    const TileForm<T>& bound = tile_.forms[index];
+    LinearForm<T> form;
+    form.terms = 0, form.count = count_, form.run = run, form.constant = bound.constant;
+    for (const Term& term : pass_.terms) {
+      if (term.form != index || term.source < 0 || !streams_[term.source].data) continue;
+      const Array& array = pass_.arrays[term.source];
+      form.gains[form.terms] = bound.begin[form.terms].offset;
+      form.sources[form.terms] = streams_[term.source].data;
+      form.pitches[form.terms++] = array.access == Access::kRuns ? array.pitch : run;
+    }
+    return form;
+  }
+
+  void apply_linear(int64_t tile, int run) {
+    const int outputs = pass_.results.size();
+    if (pass_.formula == Formula::kCombine) {
+      for (int k = 0; k < outputs; ++k) {
+        const Stream& output = tile_.outputs[k];
+        const bool past_cache = output.writing == Writing::kPastCache && run % (2 * kLanes<T>) == 0;
+        write_linear(linear_form(pass_.results[k], run), output, past_cache);
+      }
+      return;
+    }
+    using Squares = Loss<Squared>;
+    const Squares::Notes<T> notes(tile_);
+    const bool has_value = pass_.results[0] == Squares::kValue;
+    char* gradient = outputs > has_value ? tile_.outputs[outputs - 1].data : nullptr;
+    double sum = 0;
+    if (!notes.varying) {
+      const LinearForm<T> form = linear_form(Squares::kResidual, run);
+      sum = notes.gains[Squares::kValue] *
+            add_squares(form, pass_.linear_dtype, gradient, notes.gains[Squares::kGradient]);
+    } else if (gradient) {  // the mask hides the whole tile
+      std::memset(gradient, 0, count_ * element_size(pass_.linear_dtype));
+    }
+    if (has_value) tile_sums_[tile] = sum;
+  }
+
   void flush_outputs(int64_t tile) {
     for (int k = pass_.operand_count; k < arrays_; ++k) {
       const Array& array = pass_.arrays[k];
@@ -191,6 +283,8 @@ class Worker {
 
   int count_;
   int64_t first_element_;
+  int64_t start_, rows_left_;  // along `split`, and along the axis before it
+  Prefetcher prefetcher_;
   int64_t sample_ = 0;  // the position along the first axis, if that lies outside the tile
   int64_t offsets_[kMaxArrays];
   Stream streams_[kMaxArrays];
@@ -237,8 +331,7 @@ void run_tiles(const Pass& pass, const Arguments& arguments, double* tile_sums) 
       if (unmapped_bytes[k]) map_small_pages(arguments.data[k], unmapped_bytes[k], thread, threads);
     }
     Worker<T> worker(pass, arguments, bypassing, tile_sums);
-    const int64_t end = pass.tiles * (thread + 1) / threads;
-    for (int64_t tile = pass.tiles * thread / threads; tile < end; ++tile) worker.run(tile);
+    worker.run(pass.tiles * thread / threads, pass.tiles * (thread + 1) / threads);
     if (pass.outgrows_cache) finish_bypassing();
   };
   const int64_t useful = pass.work() / kElementsPerThread;

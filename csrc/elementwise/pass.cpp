@@ -10,8 +10,8 @@ namespace {
 
 // Tiles that are a multiple of this have no partial block on any instruction set.
 constexpr int kWidestBlock = 64;
-// Below this length, a vector copy per run loses to a plain gather.
-constexpr int kShortestRun = 16;
+// Below this length, a copy for each run loses to a plain gather.
+constexpr int kShortestRun = 4;
 
 // About a usual last-level cache. What a virtual machine reports is the host's whole.
 constexpr int64_t kCachedBytes = 30 << 20;
@@ -86,6 +86,41 @@ Pass::Pass(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
     }
   }
   outgrows_cache = bytes > kCachedBytes;
+  linear_run = find_linear_run();
+  joins_tiles = linear_run == kMaxTile && results.size() == 1 && !has_sums && !draws_noise;
+}
+
+int Pass::find_linear_run() {
+  const bool is_loss = formula == Formula::kSquared;
+  const Dtype dtype = linear_dtype = arrays[is_loss ? 0 : operand_count].dtype;
+  const Dtype arithmetic = wide ? Dtype::kFloat64 : Dtype::kFloat32;
+  const bool is_half = dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16;
+  if (!(is_loss || formula == Formula::kCombine) || !(dtype == arithmetic || (is_half && !wide)))
+    return 0;
+  int run = kMaxTile, sources[kMaxForms] = {};
+  for (const auto& [form, factor, source] : terms) {
+    if (factor >= 0 && arrays[factor].access != Access::kUniform) return 0;
+    if (source < 0 || arrays[source].access == Access::kUniform) continue;
+    const Array& array = arrays[source];
+    const bool has_runs =
+        array.access == Access::kRuns && array.pitch && (run == kMaxTile || run == array.run);
+    const bool is_drawn = array.dtype == Dtype::kNoise && dtype == arithmetic;
+    const bool is_read = array.dtype == dtype && (has_runs || array.access == Access::kDense);
+    if (!(is_drawn || is_read) || (is_loss && form != 0)) return 0;
+    run = has_runs ? array.run : run;
+    ++sources[form];
+  }
+  for (size_t k = 0; k < results.size(); ++k) {
+    const Array& output = arrays[operand_count + k];
+    const int count = sources[is_loss ? 0 : results[k]];
+    // A loss may have its sum, and then its gradient.
+    const bool is_sum = is_loss && results[k] == 0;
+    const bool fits = is_sum ? k == 0 && output.access == Access::kSummed && !tile_holds_groups
+                             : output.access == Access::kDense && output.dtype == dtype &&
+                                   (!is_loss || k + 1 == results.size());
+    if (!fits || count < 1 || count > kMostLinearTerms) return 0;
+  }
+  return run;
 }
 
 void Pass::choose_tile(int outer_axes) {
@@ -133,6 +168,10 @@ void Pass::choose_access(Array& array) const {
     array.access = step == 0 ? Access::kRepeats : Access::kRuns;
     array.run = run;
     array.starts = tile_offsets(array, axis);
+    array.pitch = array.starts.size() > 1 ? array.starts[1] : run;
+    for (size_t k = 0; k < array.starts.size(); ++k) {
+      if (array.starts[k] != int64_t(k) * array.pitch) array.pitch = 0;
+    }
   } else {
     array.access = Access::kScattered;
     array.starts = tile_offsets(array, last_axis);

@@ -27,6 +27,7 @@ enum class Formula {
 constexpr int kMaxArrays = 40;
 constexpr int kMaxForms = 6;
 constexpr int kMaxTerms = 48;
+constexpr int kMostLinearTerms = 4;
 
 // A tile is the unit of work: small enough for its staged operands to stay in L1.
 constexpr int kMaxTile = 4096;
@@ -68,6 +69,7 @@ struct Array {
   Access access = Access::kUnused;
   int64_t span = 1;  // elements from its first to its last
   int run = 1;
+  int64_t pitch = 0;  // between the starts of runs, if they are equally spaced
   std::vector<int64_t> starts;
   std::vector<CounterMap> counter_maps;  // by the tile's first logical index, modulo four
 };
@@ -110,10 +112,15 @@ struct Pass {
   int64_t elements;
   int64_t group_size;  // elements in each sum
   bool tile_holds_groups;
+  // If linear.h can take the pass, the run that its sources share, or kMaxTile if they are dense.
+  int linear_run = 0;
+  Dtype linear_dtype;
+  bool joins_tiles;
 
  private:
   void choose_tile(int outer_axes);
   void choose_access(Array& array) const;
+  int find_linear_run();
   std::vector<int64_t> tile_offsets(const Array& array, int last_axis) const;
 };
 

@@ -40,13 +40,19 @@ FM_INLINE void gather_repeats(const Array& array, const Stored* from, int count,
   });
 }
 
+// The array has `left` elements from `data` on.
 template <class T>
-void gather(const Array& array, char* data, int count, T* buffer) {
+void gather(const Array& array, char* data, int64_t left, int count, T* buffer) {
   with_type(array.dtype, data, [&](const auto* from) FM_LAMBDA {
     if (array.access == Access::kScattered) {
       const int64_t* starts = array.starts.data();
 #pragma GCC unroll 4
       for (int i = 0; i < count; ++i) buffer[i] = read(from + starts[i]);
+    } else if (array.access == Access::kRuns && array.run < kLanes<T>) {
+      for_each_run(array, count, [&](int64_t start, int at, int run) FM_LAMBDA {
+        if (start + kLanes<T> <= left) return store(buffer + at, read_vector<T>(from + start));
+        for (int i = 0; i < run; ++i) buffer[at + i] = read(from + start + i);
+      });
     } else if (array.access != Access::kRepeats) {
       // The processor's own prefetcher loses its way in short runs.
       const size_t later = kPrefetchBytes / (array.run * sizeof *from);
@@ -125,6 +131,7 @@ FM_INLINE double wide_sum(const T* values, int count) {
 // Drawing leaves the memory system idle, so it fetches the tile's dense arrays meanwhile.
 class Prefetcher {
  public:
+  void clear() { count_ = 0; }
   void add(Stream stream) { streams_[count_++] = stream; }
 
   // One draw's worth, from element `first`. A prefetch never faults, so it may pass the end.

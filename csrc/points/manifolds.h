@@ -166,6 +166,9 @@ struct Rotations {
   // The nearest rotation's quaternion is the first eigenvector of `outer_square`.
   FM_INLINE void project(V* x) const {
     V outer[4][4], squared[4][4];
+    V largest{};
+    unrolled<9>([&](int k) FM_LAMBDA { largest = max(abs(x[k]), largest); });
+    for (int k : {0, 4, 8}) x[k] += largest == 0 ? splat<V>(1) : V{};
     Sphere<V, 9>{}.project(x);
     outer_square(x, splat<V>(1.75), outer);
     for (int round = 0; round < kSquarings; ++round) {

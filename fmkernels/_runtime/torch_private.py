@@ -74,6 +74,11 @@ def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
+def is_checkpointing() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def refuse_edit_in_graph(tensor: Tensor, message: str) -> None:
     """Under Dynamo, fails if the code that is being compiled has edited this input in place."""
     torch._dynamo.comptime.comptime(_refuse_edit)

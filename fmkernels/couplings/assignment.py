@@ -47,9 +47,12 @@ def _linear_assignment(cost: Tensor) -> Tensor:
 
 
 def solve(
-    costs: Tensor, offsets: NDArray[np.float64]
+    costs: Tensor, offsets: NDArray[np.float64], *points: Tensor
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """Columns and totals for `[B, n, n]`. Each total plus its offset is within the tolerance."""
+    """Columns and totals for `[B, n, n]`. Each total plus its offset is within the tolerance.
+
+    With the columns' `points`, `costs` holds the rows', and a cost is minus their product.
+    """
     dtype = arithmetic_dtype(costs.dtype) if costs.is_floating_point() else torch.float64
-    columns, totals = assign(costs.to(dtype), torch.from_numpy(offsets), SOLVER_TOLERANCE)
+    columns, totals = assign(costs.to(dtype), torch.from_numpy(offsets), SOLVER_TOLERANCE, *points)
     return columns.numpy(), totals.numpy()

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fmkernels._kernels.assignment import MOST_POINT_DIMS
 from fmkernels._runtime.library import host_routine
 from fmkernels.checks import check_data, check_data_like, check_finite
 from fmkernels.couplings.assignment import SOLVER_TOLERANCE, check_size, linear_assignment, solve
@@ -27,6 +28,7 @@ _ROUNDING_TOLERANCE = 1e-6 - SOLVER_TOLERANCE
 # Below this, a float64 product costs little, and totals are often too small for a float32 one.
 _FEWEST_DIMS_IN_FLOAT32 = 17
 _MOST_DIMS_ALWAYS_CENTRED = 256
+_FEWEST_WITHOUT_MATRIX = 1500
 _OTHER_CLASSES = "source_labels must hold each class as often as labels does"
 
 # Columns, and whether each problem's can be trusted.
@@ -165,8 +167,11 @@ def _by_product(x0: Tensor, x1: Tensor) -> Attempt:
         return np.zeros(x1.shape[:2], dtype=np.int64), in_range
     # Half the total squared distance, were the two batches equally wide, is this plus the total.
     offsets = norms.prod(0, dtype=np.float64, where=in_range)
-    costs = x1.new_empty(*x1.shape[:2], x1.shape[1]).baddbmm_(x1, x0.mT, beta=0, alpha=-1)
-    columns, totals = solve(costs, offsets)
+    if x1.shape[2] <= MOST_POINT_DIMS and x1.shape[1] >= _FEWEST_WITHOUT_MATRIX:
+        columns, totals = solve(x1, offsets, x0)
+    else:
+        costs = x1.new_empty(*x1.shape[:2], x1.shape[1]).baddbmm_(x1, x0.mT, beta=0, alpha=-1)
+        columns, totals = solve(costs, offsets)
     # Roundings add up at random, in units of the norms and of the products' partial sums.
     error = info.eps * (offsets + 0.25 * math.sqrt(x1.shape[2]) * abs(totals))
     return columns, in_range & (error <= _ROUNDING_TOLERANCE * (offsets + totals))

@@ -24,7 +24,7 @@ class Fused(Manifold):
     _kind: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
-        if "_kind" not in vars(cls) and vars(cls).keys() & Manifold.__abstractmethods__:
+        if "_kind" not in vars(cls) and vars(cls).keys() & {*Manifold.__abstractmethods__, "inner"}:
             raise TypeError("kernels would bypass these methods; subclass Manifold itself")
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:

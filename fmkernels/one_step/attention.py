@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -37,6 +37,11 @@ def attention(
     Under `torch.func.jvp` or `forward_ad`, one pass gives the output and its tangent, in memory
     linear in the length. With dropout, or inside a second transform, torch's unfused form runs.
     """
+    if (
+        getattr(query, "dtype", None) is torch.float64
+        and getattr(attn_mask, "dtype", None) is torch.float32
+    ):
+        attn_mask = cast(Tensor, attn_mask).double()  # torch's fused kernel would misread it
     inputs: Any = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
     options: Any = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
     options["dropout_p"] = dropout_p
@@ -56,6 +61,7 @@ def attention(
     if scale is None:
         scale = 1 / math.sqrt(max(query.shape[-1], 1))
     elif not torch.compiler.is_compiling():
+        scale = scale.item() if isinstance(scale, Tensor) else scale
         check_number("scale", scale)
     inputs = _with_four_axes(inputs, leading)
     primals, tangents = unpacked(inputs)
@@ -81,6 +87,8 @@ class FusedAttention(TorchFunctionMode):
             func = attention
         elif func is functional.multi_head_attention_forward:
             func = _multi_head_attention
+        elif func is functional.group_norm and is_forward_mode():
+            args = args[0].contiguous(), *args[1:]  # torch's rule takes no other layout
         return func(*args, **kwargs or {})
 
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from fmkernels._runtime.context import is_readable
-from fmkernels._runtime.torch_private import tree_leaves, tree_map
+from fmkernels._runtime.torch_private import is_checkpointing, tree_leaves, tree_map
 from fmkernels.checks import check_data_like
 from fmkernels.one_step.attention import FusedAttention
 
@@ -78,7 +78,14 @@ def with_derivative(
     ):
         x = forward_ad.make_dual(x, velocity.to(x.dtype, copy=True))
         t = forward_ad.make_dual(t.clone(), torch.ones_like(t))
-        output, derivative = forward_ad.unpack_dual(predict(model, x, t, s.clone(), conditions))
+        try:
+            output, derivative = forward_ad.unpack_dual(predict(model, x, t, s.clone(), conditions))
+        except NotImplementedError as error:
+            error.add_note(
+                "MeanFlow needs a forward-mode rule for every op of the model. For checkpointing, "
+                "use use_reentrant=False, or only `if torch.is_grad_enabled()` on torch 2.11."
+            )
+            raise
     if derivative is None:
         raise RuntimeError(
             "the model's output has no forward-mode derivative in x or t: it detaches them, or "
@@ -110,6 +117,10 @@ class _ForwardPass(FusedAttention):
     ) -> Any:
         if func is functional.batch_norm and kwargs["training"] and not self.has_whole_batch:
             raise RuntimeError(f"the model normalises by the statistics of its batch. {_REMEDY}")
+        if self.has_whole_batch and torch.is_grad_enabled() and is_checkpointing():
+            raise RuntimeError(
+                "single_pass does not go with checkpointing, which recomputes without tangents"
+            )
         result = super().__torch_function__(func, types, args, kwargs)
         if func not in _NORMS:
             return result

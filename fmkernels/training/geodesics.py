@@ -84,6 +84,12 @@ class GeodesicSample:
             self.manifold, pred, self._inputs, self._point, self._velocity, self._predict, scoring
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies of tensors count their edits afresh."""
+        self._watch.check(_EDITED)
+        drawn = self._inputs, self.x_t, self.t, self._point, self._velocity
+        return GeodesicSample, (self.manifold, self._predict, drawn)
+
     def rearranged(self, view: Callable[[Tensor], Tensor]) -> Any:
         raise TypeError("rearranged is not for a manifold; give pred the shape of the target")
 

@@ -219,3 +219,21 @@ def test_sinkhorn_balances_an_outlier(seed, far):
 def test_sinkhorn_raises_where_it_has_not_converged():
     with pytest.raises(RuntimeError, match="misplaced after max_iterations=16"):
         fm.sinkhorn_plan(*torch.randn(2, 200, 2), 0.002, max_iterations=16)
+
+
+@pytest.mark.parametrize("kind", ["clusters", "ties", "nearly the same", "an outlier"])
+@pytest.mark.parametrize("dims", [1, 3, 7])
+def test_pairing_without_a_matrix_is_the_optimum(instruction_set, kind, dims, monkeypatch):
+    solve = pytest.importorskip("scipy.optimize").linear_sum_assignment
+    monkeypatch.setattr(fm.couplings.exact, "_FEWEST_WITHOUT_MATRIX", 2)
+    x0, x1 = torch.randn(2, 300, dims, dtype=torch.float64)
+    x1 = {
+        "clusters": x1.sign() + 0.05 * x1,
+        "ties": x1.round(),
+        "nearly the same": x0.flip(0) + 1e-7 * x1,
+        "an outlier": torch.cat([x1[1:], 1e7 * x1[:1]]),
+    }[kind]
+    cost = (x1[:, None] - x0).square().sum(2)
+    found = fm.ot_permutation(x0, x1)
+    assert sorted(found.tolist()) == [*range(300)]
+    assert cost[range(300), found].sum() <= (1 + 1e-6) * cost[solve(cost)].sum()

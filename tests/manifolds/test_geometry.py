@@ -73,7 +73,7 @@ def test_projections_of_anything(backend, scale):
     clear = values[:, 1] + sign * values[:, 2] > 0.05
     assert_near(SO3().project(scale * m)[clear], (left @ right)[clear], 5e-5)
     assert_near(Sphere().project(scale * m), m / m.norm(dim=-1, keepdim=True))
-    assert_near(SO3().project(0 * m) @ SO3().project(0 * m).mT, torch.eye(3).expand(40, 3, 3))
+    assert_near(SO3().project(0 * m), torch.eye(3).expand(40, 3, 3))
     assert_near(Sphere().project(0 * m).norm(dim=-1), torch.ones(40, 3))
 
 
@@ -158,3 +158,13 @@ def test_a_point_far_off_the_manifold_is_named(back_end, name, factor):
     for argument, call in calls:
         with fm.use_backend(back_end), pytest.raises(ValueError, match=f"^{argument} has a point"):
             call()
+
+
+def test_the_gradient_of_the_nearest_rotation_keeps_its_digits():
+    m, weights = points("rotations", 50) + 0.1 * torch.randn(50, 3, 3), torch.randn(50, 3, 3)
+    left, _, right = torch.linalg.svd(m.requires_grad_())
+    found, exact = [
+        torch.autograd.grad((x * weights).sum(), m)[0]
+        for x in (SO3().project(m.float()), left @ right)
+    ]
+    assert_near(found, exact, 1e-5)

@@ -1,4 +1,5 @@
 import itertools
+from copy import deepcopy
 
 import pytest
 import torch
@@ -159,3 +160,16 @@ def test_bad_input_and_edits():
     batch.x_t.neg_()
     with pytest.raises(RuntimeError, match="modified in place"):
         batch.loss(x)
+
+
+@pytest.mark.parametrize("name", SPACES)
+def test_an_end_point_is_learned_from_zero_and_by_a_copy(name):
+    manifold, x1 = SPACES[name][0], points(name, 8, dtype=torch.float32)
+    batch = deepcopy(fm.sample_path(x1, x0=x1, predict="data", manifold=manifold))
+    pred = torch.zeros_like(x1, requires_grad=True)
+    optimizer = torch.optim.Adam([pred], 0.1)
+    for _ in range(80):
+        optimizer.zero_grad()
+        batch.loss(pred).backward()
+        optimizer.step()
+    assert batch.loss(pred) < 0.02

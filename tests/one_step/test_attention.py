@@ -274,3 +274,14 @@ def test_bad_input_is_named(changes, message):
     x = torch.zeros(2, 4, 5, 8)
     with pytest.raises((TypeError, ValueError), match=message):
         jvp(partial(fm.attention, **{"key": x, "value": x} | changes), (x,), (x,))
+
+
+def test_a_float32_bias_on_float64_inputs():
+    (q, k, v), bias = draw(*[(2, 2, 50, 8)] * 3, dtype=torch.float64)[0], torch.randn(50, 50)
+    q.requires_grad_()
+    found = jvp(lambda k: fm.attention(q, k, v, bias), (k,), (v,))[0]
+    outputs = found, fm.attention(q, k, v, bias), unfused(q, k, v, bias.double())
+    for own in outputs[:2]:
+        assert_near(
+            *[torch.autograd.grad(x.sum(), q, retain_graph=True)[0] for x in (own, outputs[2])]
+        )

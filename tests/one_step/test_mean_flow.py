@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import profile
+from torch.utils.checkpoint import checkpoint
 
 import fmkernels as fm
 from tests.helpers import (
@@ -253,3 +254,26 @@ def test_a_model_without_a_derivative_or_of_another_shape_is_refused():
         fm.mean_flow_loss(lambda x, t, s: x.detach(), batch()[1])
     with pytest.raises(ValueError, match="the model's output has shape"):
         fm.mean_flow_loss(lambda x, t, s: x[:, 0], batch()[1])
+
+
+def test_group_norm_takes_channels_last():
+    network = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), torch.nn.GroupNorm(2, 4))
+    x0, x1 = torch.randn(2, 3, 4, 5, 5)
+    options = {"x0": x0, "t": 0.2, "s": 0.7, "power": 0}
+    plain = fm.mean_flow_loss(lambda x, t, s: network(x), x1, **options)
+    x1 = x1.to(memory_format=torch.channels_last)
+    assert_near(fm.mean_flow_loss(lambda x, t, s: network(x), x1, **options), plain, 1e-5)
+
+
+def test_checkpointing_gives_the_same_gradients_but_for_a_single_pass():
+    model, (x0, x1, t, s) = Attending(), batch()
+
+    def recomputed(*inputs):
+        if not torch.is_grad_enabled():
+            return model(*inputs)
+        return checkpoint(model, *inputs, use_reentrant=False)
+
+    losses = [fm.mean_flow_loss(own, x1, x0=x0, t=t, s=s) for own in (recomputed, model)]
+    assert_same_training(model, losses[0], model, losses[1])
+    with pytest.raises(RuntimeError, match="checkpointing"):
+        fm.mean_flow_loss(recomputed, x1, single_pass=True)

@@ -15,6 +15,7 @@ def bind(program: Any, operands: Sequence[Tensor], outputs: Sequence[Tensor]) ->
 
 
 def _launch(numbers: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
-    costs, offsets = (operand.contiguous().numpy(force=True) for operand in operands)
-    columns, totals = _C.assign(costs, offsets, numbers[0], torch.get_num_threads())
+    costs, offsets, *points = (operand.contiguous().numpy(force=True) for operand in operands)
+    of_columns = points[0] if points else None
+    columns, totals = _C.assign(costs, offsets, numbers[0], torch.get_num_threads(), of_columns)
     return torch.from_numpy(columns), torch.from_numpy(totals)

@@ -65,7 +65,8 @@ class Sphere:
 
     def project(self, x: Tensor) -> Tensor:
         largest = x.detach().abs().amax(-1, keepdim=True)
-        x = torch.where(largest == 0, _first_axis(x), x / largest.where(largest != 0, 1))
+        # Zero keeps a gradient, so that a head that starts there learns.
+        x = x / largest.where(largest != 0, 1) + (largest == 0) * _first_axis(x)
         return x / dot(x, x).sqrt()
 
     from_normal = project
@@ -141,9 +142,11 @@ class Rotations:
 
         Squaring finds it. The gradient of an SVD would be infinite at a rotation itself.
         """
-        outer = _outer_square(Sphere().project(x), 1.75)
+        is_zero = (x == 0).all(-1, keepdim=True)
+        identity = torch.arange(9, device=x.device) % 4 == 0
+        outer = _outer_square(Sphere().project(x + (is_zero & identity)), 1.75)
         for _ in range(24 if x.dtype is torch.float64 else 16):
-            outer = outer / outer.detach().diagonal(0, -1, -2).sum(-1)[..., None, None]
+            outer = outer / outer.diagonal(0, -1, -2).sum(-1)[..., None, None]
             outer = (outer[..., None] * outer[..., None, :, :]).sum(-2)
         return _largest_row(outer)
 

@@ -174,7 +174,12 @@ def quaternion_of(matrix):
 
 @triton.jit
 def nearest_quaternion(matrix):
-    outer = _outer_square(direction(matrix), 1.75)
+    largest, filled = tl.abs(matrix[0]), ()
+    for k in tl.static_range(1, 9):
+        largest = tl.maximum(largest, tl.abs(matrix[k]))
+    for k in tl.static_range(9):
+        filled = filled + (tl.where(largest == 0, 1, matrix[k]) if k % 4 == 0 else matrix[k],)
+    outer = _outer_square(direction(filled), 1.75)
     for _ in range(24 if matrix[0].dtype == tl.float64 else 16):
         shrink, rows = 1 / (outer[0][0] + outer[1][1] + outer[2][2] + outer[3][3]), ()
         for i in tl.static_range(4):

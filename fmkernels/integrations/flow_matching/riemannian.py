@@ -86,6 +86,7 @@ class RiemannianODESolver(Solver):
             geometry = Adapted(self.manifold, projx, proju)
 
         def between(x: Tensor, y: Tensor, share: float) -> Tensor:
+            x, y = (x, y) if projx else (self.manifold.projx(x), self.manifold.projx(y))
             return geometry.exp(x, share * geometry.log(x, y))
 
         velocity = self.velocity_model
