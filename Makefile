@@ -5,7 +5,7 @@ OUT ?= results
 BIN := .venv/bin
 CSRC := $(shell find csrc -type f)
 
-.PHONY: demo test lint format bench stress sanitize install-check gpu-estimate spill-check gpu-check
+.PHONY: demo test lint format bench stress sanitize wheel install-check gpu-estimate spill-check gpu-check
 
 .venv/torch:
 	$(PYTHON) -m venv .venv
@@ -26,7 +26,7 @@ demo: .venv/demo
 	$(BIN)/python -m examples.digits --out '$(OUT)/demo' $(if $(DATA),--data '$(DATA)')
 
 test: lint
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal $(OPTIONS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -57,11 +57,20 @@ sanitize: .venv/dev
 		../../$(BIN)/python -m pytest --quiet --capture=sys -k 'not triton and not reference' \
 		tests/kernels tests/runtime/test_plans.py tests/couplings/test_assignment.py \
 		tests/training/test_interpolation.py tests/training/test_losses.py \
+		tests/manifolds tests/one_step/test_attention.py tests/couplings/test_couplings.py \
 		tests/discrete/test_draws.py tests/sampling/test_requests.py tests/sampling/test_transitions.py \
 		tests/test_noise.py tests/test_checks.py tests/test_marginal_field.py
 
-install-check: .venv/dev
-	PATH="$(abspath $(BIN)):$$PATH" tests/install_check.sh '$(TORCH)'
+# torch brings its own libgomp, under the same name. A second copy would mean two thread pools.
+wheel: .venv/torch
+	rm -rf build/wheel dist
+	$(BIN)/pip install --quiet auditwheel build patchelf
+	$(BIN)/python -m build --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --strip --exclude libgomp.so.1 \
+		--wheel-dir dist build/wheel/*.whl
+
+install-check: wheel
+	PATH="$(abspath $(BIN)):$$PATH" tests/install_check.sh '$(TORCH)' dist/*manylinux*.whl
 
 # Estimates for an H100, from Triton's compiler and launcher over a driver that runs nothing.
 gpu-estimate: .venv/dev
@@ -70,7 +79,7 @@ gpu-estimate: .venv/dev
 # Compiles for sm_90 every kernel that the tests run in Triton's interpreter.
 spill-check: .venv/dev
 	rm -rf build/kernels
-	$(BIN)/pytest --quiet --numprocesses auto -k triton --log-kernels build/kernels
+	$(BIN)/pytest --quiet --numprocesses auto --thorough -k triton --log-kernels build/kernels
 	$(BIN)/python -m tests.kernels.triton_targets sm_90 build/kernels
 
 # Uses the packages that $(PYTHON) already has.

@@ -40,7 +40,7 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
     )
 
     def log_density(x: Tensor) -> Tensor:
-        return fm.log_likelihood(model, x, manifold=SPHERE, exact=True, steps=8, method="rk4")
+        return fm.log_likelihood(model, x, manifold=SPHERE, exact=True, steps=16, method="rk4")
 
     # Cells of equal height and equal longitude have equal areas.
     heights, turns = [(torch.arange(n) + 0.5) / n * 2 - 1 for n in (options.rows, 2 * options.rows)]

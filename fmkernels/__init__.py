@@ -48,7 +48,7 @@ from fmkernels.training.losses import cfm_loss, regression_loss
 from fmkernels.training.path_sample import PathSample, sample_path
 from fmkernels.weightings import CosMapWeighting, MinSNRWeighting, SD3Weighting, Weighting
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "APG",

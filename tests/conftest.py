@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,24 @@ def pytest_addoption(parser):
     parser.addoption(
         "--log-kernels", type=Path, help="a folder for tests/kernels/triton_targets.py"
     )
+    parser.addoption("--thorough", action="store_true", help="run all cases of sampled tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that is marked `sampled(n, word)` runs one in n of its cases whose id has the word."""
+    seen = Counter()
+
+    def is_kept(item):
+        marker = item.get_closest_marker("sampled")
+        if marker is None or config.getoption("thorough"):
+            return True
+        every, *words = marker.args
+        if not all(word in item.callspec.id for word in words):
+            return True
+        seen[item.function] += 1
+        return seen[item.function] % every == 1
+
+    items[:] = filter(is_kept, items)
 
 
 @pytest.fixture(autouse=True, scope="session")

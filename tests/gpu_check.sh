@@ -28,7 +28,7 @@ bench() {
 # Each worker holds a CUDA context of its own.
 tests="pytest --verbose --tb short --numprocesses auto --maxprocesses 6 --dist worksteal"
 first="tests/test_noise.py tests/training/test_path_sample.py tests/test_devices.py"
-first="$first tests/discrete/test_draws.py"
+first="$first tests/discrete/test_draws.py tests/one_step/test_attention.py"
 
 step self-check 30 fmkernels
 step first-tests 70 $tests -k 'triton or cuda' $first

@@ -1,7 +1,8 @@
 #!/bin/sh
-# Installs the committed tree in each way that a user might, and runs the README's example outside it.
+# Usage: install_check.sh TORCH WHEEL. Installs the committed tree in each way that a user might, and
+# runs the README's example outside it.
 set -eu
-root=$(git rev-parse --show-toplevel)
+root=$(git rev-parse --show-toplevel) wheel=$(realpath "$2")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -9,10 +10,10 @@ cd "$work"
 git clone --quiet "$root" checkout
 python -m venv environment
 environment/bin/pip install --quiet "$1" build
-environment/bin/python -m build --outdir dist checkout > build.log
+environment/bin/python -m build --sdist --outdir dist checkout > build.log
 awk '/^```python/ { copying = 1; next } copying && /^```/ { exit } copying' checkout/README.md > example.py
 
-for source in ./checkout dist/*.tar.gz dist/*.whl "git+file://$root"; do
+for source in ./checkout dist/*.tar.gz "$wheel" "git+file://$root"; do
     echo "$source"
     environment/bin/pip install --quiet --no-cache-dir "$source"
     environment/bin/python -m fmkernels

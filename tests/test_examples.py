@@ -103,7 +103,7 @@ def test_optimal_flow_matching_recovers_the_map_between_gaussians():
 
 def test_the_density_on_the_sphere_is_learned_and_integrates_to_one(tmp_path):
     picture = tmp_path / "sphere.png"
-    total, gain = sphere.main(["--steps", "100", "--rows", "24", "--out", str(picture)])
+    total, gain = sphere.main(["--steps", "300", "--rows", "24", "--out", str(picture)])
     assert total == pytest.approx(1, abs=0.01)
     assert gain > 0.2
     assert picture.stat().st_size > 1000

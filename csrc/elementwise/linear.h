@@ -87,7 +87,14 @@ template <class T>
 __attribute__((noinline)) double add_squares(const LinearForm<T>& form, Dtype dtype, char* gradient,
                                              T gain) {
   using V = Vec<T>;
-  V sums[2] = {};
+  // Short runs of additions, so that rounding does not grow with the tile.
+  V total{}, sums[2] = {};
+  unsigned added = 0;
+  const auto tally = [&]() FM_LAMBDA {
+    if (++added % 16) return;
+    total += sums[0] + sums[1];
+    sums[0] = sums[1] = V{};
+  };
   with_instance(form, dtype, [&](auto* type, auto terms) FM_LAMBDA {
     const auto to = reinterpret_cast<decltype(type)>(gradient);
     walk<std::remove_pointer_t<decltype(type)>, terms>(
@@ -95,14 +102,16 @@ __attribute__((noinline)) double add_squares(const LinearForm<T>& form, Dtype dt
         [&](int64_t i, V x, V y) FM_LAMBDA {
           sums[0] += x * x;
           sums[1] += y * y;
+          tally();
           if (to) write_vector_pair<false>(to + i, (x + x) * gain, (y + y) * gain);
         },
         [&](int64_t i, V x, int seen) FM_LAMBDA {
           sums[0] += iota<V>() < T(seen) ? V{} : x * x;
+          tally();
           if (to) write_vector(to + i, (x + x) * gain);
         });
   });
-  return spread_sum(sums[0] + sums[1])[0];
+  return spread_sum(total + (sums[0] + sums[1]))[0];
 }
 
 }  // namespace

@@ -40,10 +40,10 @@ def make_parser() -> argparse.ArgumentParser:
         "--shapes", nargs="+", type=shape, metavar="BxCxHxW", help="your own shapes"
     )
     source.add_argument("--sweep", type=positive, metavar="N", help="N random cases, worst first")
-    source.add_argument("--show", type=Path, metavar="JSON", help="print a result file")
     source.add_argument(
         "--compare", nargs=2, type=Path, metavar="JSON", help="compare two result files"
     )
+    add("--show", type=Path, metavar="JSON", help="print a result file, or its --preset or --ops")
     add("--ops", nargs="+", choices=cases.WORKLOADS, metavar="OP", help="listed below")
     add("--dtypes", nargs="+", choices=cases.DTYPES, help="default: float32 and bfloat16")
     add("--layout", choices=LAYOUTS, help="of the inputs")
@@ -103,6 +103,16 @@ def measure(options: argparse.Namespace) -> list[report.Result]:
     return results
 
 
+def shown(options: argparse.Namespace) -> list[report.Result]:
+    names = {str(case) for preset in options.preset or () for case in cases.PRESETS[preset]}
+    return [
+        result
+        for result in report.load(options.show)
+        if (not names or result["name"] in names)
+        and result["op"] in (options.ops or [result["op"]])
+    ]
+
+
 def main(arguments: Sequence[str]) -> None:
     parser = make_parser()
     options = parser.parse_args(arguments)
@@ -114,7 +124,7 @@ def main(arguments: Sequence[str]) -> None:
         if options.compare:
             print(report.comparison(*map(report.load, options.compare)))
             return
-        results = report.load(options.show) if options.show else measure(options)
+        results = shown(options) if options.show else measure(options)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print(report.table(results), report.summary(results), sep="\n\n")

@@ -10,6 +10,7 @@ from fmkernels.bench import (
     adapters,
     couplings,
     discrete,
+    jobs,
     manifolds,
     one_step,
     single_ops,
@@ -28,6 +29,7 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     **discrete.WORKLOADS,
     **one_step.WORKLOADS,
     **manifolds.WORKLOADS,
+    **jobs.WORKLOADS,
     **couplings.WORKLOADS,
     **adapters.WORKLOADS,
 }
@@ -56,6 +58,7 @@ def grid(
 
 
 PRESETS: dict[str, list[Case]] = {
+    "jobs": list(jobs.JOBS),
     "core": grid(CORE_OPS, _CORE_SHAPES),
     "small": [
         *grid(["train", "train-cosine", "guided-euler-new-dt"], _SMALL_SHAPES, DTYPES[:1]),
@@ -83,29 +86,27 @@ PRESETS: dict[str, list[Case]] = {
         *grid(discrete.ON_LOGITS, [(8, 128, 50257)], DTYPES[1:2]),
     ],
     "discrete-jobs": [
-        *grid(["tokens-train-kl", "tokens-train-masked"], [(8, 128, 50257)], DTYPES[:1]),
-        *grid(["tokens-sample-logits", "tokens-sample"], [(2, 128, 50257)], DTYPES[:1]),
+        *grid(["tokens-train-masked"], [(8, 128, 50257)], DTYPES[:1]),
+        *grid(["tokens-sample-logits"], [(2, 128, 50257)], DTYPES[:1]),
     ],
     "one-step": [
         *grid(["attention-jvp"], [(4096 // n, n, 384) for n in (256, 1024, 4096)], DTYPES[:1]),
         *grid(["attention-jvp"], [(4, 1024, 384)], DTYPES[1:2]),
         *grid(["attention-jvp-causal"], [(4, 1024, 432)], DTYPES[:1]),
-        *grid(["mean-flow-step"], [(16, 256, 16), (4, 1024, 16)], DTYPES[:1]),
     ],
     "manifolds": [
         *grid(manifolds.PATHS, [(n, 3) for n in (4096, 100_000, 1_000_000)], DTYPES[:1]),
         *grid(["sphere-path", "torus-path"], [(64, 200, 7), (2000, 512)], DTYPES[:1]),
         *grid(manifolds.SOLVERS, [(4096, 3), (100_000, 3)], DTYPES[:1]),
-        *grid(["sphere-step"], [(4096, 3)], DTYPES[:1]),
     ],
     "couplings": [
         *grid(["assignment"], [(n, d) for d in (2, 3072) for n in _PAIRED], DTYPES[:1]),
         *grid(["ot-pairing"], [(n, d) for d in (2, 64, 3072) for n in _PAIRED], DTYPES[:1]),
-        *grid(["ot-step"], [(256, 2), (1024, 2), (256, 784)], DTYPES[:1]),
-        *grid(["semi-discrete-fit"], [(10000, 2), (10000, 64)], DTYPES[:1]),
+        *grid(["ot-step"], [(256, 784)], DTYPES[:1]),
         *grid(["sinkhorn"], [(256, 2), (1024, 64)], DTYPES[:1]),
         *grid(["marginal-field"], [(4096, 2), (4096, 8), (4096, 64), (256, 784)], DTYPES[:1]),
     ],
+    "semi-discrete": grid(["semi-discrete-fit"], [(10000, 2), (10000, 64)], DTYPES[:1]),
     "adapters": grid(adapters.WORKLOADS, [(256, 2), (256, 4, 32, 32)]),
     "image": grid(CORE_OPS, [(256, 4, 32, 32), (8, 4096, 64)]),
     "video": grid(CORE_OPS, [(2, 16, 21, 60, 104)]),
@@ -115,6 +116,7 @@ PRESETS: dict[str, list[Case]] = {
 
 
 PUBLISHED = (
+    "jobs",
     "core",
     "small",
     "recipes",
@@ -125,30 +127,56 @@ PUBLISHED = (
     "one-step",
     "manifolds",
     "couplings",
+    "semi-discrete",
     "adapters",
 )
+
+
+_IN_MEMORY = [
+    *CORE_OPS[:2],
+    *single_ops.SWEPT,
+    *transitions.WORKLOADS,
+    *adapters.SINGLE_CALLS,
+    *manifolds.PATHS,
+    *discrete.ON_LOGITS,
+]
+_LOOPS = [
+    *solvers.WORKLOADS,
+    *manifolds.SOLVERS,
+    *[op for op in adapters.WORKLOADS if op not in adapters.SINGLE_CALLS],
+]
+_PAIRWISE = ["assignment", "ot-pairing", "sinkhorn", "marginal-field", "semi-discrete-fit"]
+_ATTENDING = ["attention-jvp", "attention-jvp-causal", "mean-flow-step"]
+SWEPT = (*_IN_MEMORY, *_LOOPS, *_PAIRWISE, *_ATTENDING)
+
+
+def _random_shape(rng: random.Random, op: str, elements: float) -> tuple[int, ...]:
+    """An op whose time grows faster than its size gets a smaller one."""
+    if op in _PAIRWISE:
+        return min(round(elements**0.45), 800), rng.choice([2, 3, 8, 50])
+    if op in _ATTENDING:
+        return rng.choice([1, 4]), min(round(elements**0.4), 700), rng.choice([48, 240, 432])
+    elements = max(elements / 10, 100) if op in _LOOPS else elements
+    rows = [[2], [7], [101], [1021], [50, 32], [77, 13], [4, 32, 32], [3, 37, 41]]
+    row = rng.choice([[33], [1021], [32000]] if op in discrete.ON_LOGITS else rows)
+    while math.prod(row) > elements:
+        row = row[1:] or [2]
+    rest = max(1, round(elements / math.prod(row)))
+    batch = rng.choice([1, min(rest, 3), min(rest, 32), rest])
+    whole = batch == rest and op not in discrete.ON_LOGITS
+    return (batch, *row) if whole else (batch, rest // batch, *row)
 
 
 def sweep(count: int, seed: int, most_elements: int = 10**8, ops: Sequence[str] = ()) -> list[Case]:
     """Random cases, with sizes spread evenly in the logarithm from 100 elements up."""
     rng = random.Random(seed)
-    ops = list(ops) or [*CORE_OPS[:2], *single_ops.SWEPT, *adapters.SINGLE_CALLS]
+    ops = list(ops or SWEPT)
     rng.shuffle(ops)
     cases = []
     for index in range(count):
-        elements = 10 ** rng.uniform(2, math.log10(most_elements))
-        row = rng.choice([[2], [7], [101], [1021], [50, 32], [77, 13], [4, 32, 32], [3, 37, 41]])
-        while math.prod(row) > elements:
-            row = row[1:] or [2]
-        rest = max(1, round(elements / math.prod(row)))
-        batch = rng.choice([1, min(rest, 3), min(rest, 32), rest])
-        shape = (batch, *row) if batch == rest else (batch, rest // batch, *row)
-        layout = rng.choice([LAYOUTS[0], *LAYOUTS])
-        cases.append(
-            Case(
-                ops[index % len(ops)], shape, rng.choice(DTYPES), "cpu", layout, rng.choice([1, 2])
-            )
-        )
+        op, elements = ops[index % len(ops)], 10 ** rng.uniform(2, math.log10(most_elements))
+        shape, layout = _random_shape(rng, op, elements), rng.choice([LAYOUTS[0], *LAYOUTS])
+        cases.append(Case(op, shape, rng.choice(DTYPES), "cpu", layout, rng.choice([1, 2])))
     return cases
 
 

@@ -10,10 +10,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import fmkernels as fm
 from fmkernels.bench.training import matcher_loss
-from fmkernels.bench.workload import OURS, Case, Workload, installed
+from fmkernels.bench.workload import OURS, Case, Workload, installed, stepping
 
 DATA_POINTS = 50_000
 _MOST_CLUSTERED_DIMS = 64
+_MOST_FOR_SLOW_PEERS = 1024  # they take up to a minute for 4096 points
 
 
 def data_points(case: Case, count: int) -> Tensor:
@@ -58,11 +59,11 @@ def assignment(case: Case) -> Workload:
         from ot import emd
 
         contestants["POT"] = lambda: emd([], [], matrix, numItermax=10**9)
-    if installed("scipy"):
+    if installed("scipy") and len(cost) <= _MOST_FOR_SLOW_PEERS:
         from scipy.optimize import linear_sum_assignment
 
         contestants["SciPy"] = lambda: linear_sum_assignment(matrix)
-    if installed("lap"):
+    if installed("lap") and len(cost) <= _MOST_FOR_SLOW_PEERS:
         from lap import lapjv
 
         contestants["lap"] = lambda: lapjv(matrix)
@@ -85,37 +86,31 @@ def pairing(case: Case) -> Workload:
 
 
 def training_step(case: Case) -> Workload:
-    """A whole OT-CFM step of a small MLP, with Adam."""
+    """A whole OT-CFM step of a small MLP."""
     x0, x1, cost = _batches(case)
     dims, width = x1.shape[1], 64 if x1.shape[1] <= _MOST_CLUSTERED_DIMS else 512
     hidden = [
         layer for size in (dims + 1, width, width) for layer in (nn.Linear(size, width), nn.SELU())
     ]
     network = nn.Sequential(*hidden, nn.Linear(width, dims)).to(x1)
-    optimizer = torch.optim.Adam(network.parameters())
 
     def model(x: Tensor, t: Tensor) -> Tensor:
         return network(torch.cat([x, t[:, None].to(x)], 1))
 
-    def step(loss: Tensor) -> None:
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    def ours() -> None:
+    def ours() -> Tensor:
         batch = fm.sample_path(x1, coupling="ot")
-        step(batch.loss(model(batch.x_t, batch.t)))
+        return batch.loss(model(batch.x_t, batch.t))
 
-    contestants: dict[str, Any] = {OURS: ours}
+    losses: dict[str, Any] = {OURS: ours}
     if installed("torchcfm") and x1.itemsize >= 4:  # it has no distances in half precision
         from torchcfm import ExactOptimalTransportConditionalFlowMatcher
 
         matcher = ExactOptimalTransportConditionalFlowMatcher()
-        contestants["torchcfm"] = lambda: step(
-            matcher_loss(matcher, model, x1, torch.randn_like(x1))
-        )
+        losses["torchcfm"] = lambda: matcher_loss(matcher, model, x1, torch.randn_like(x1))
     return Workload(
-        contestants, lambda: _total_and_least(cost, fm.ot_permutation(x0, x1)), tolerance=1e-6
+        stepping(network, losses),
+        lambda: _total_and_least(cost, fm.ot_permutation(x0, x1)),
+        tolerance=1e-6,
     )
 
 
@@ -162,7 +157,8 @@ def semi_discrete_fit(case: Case) -> Workload:
     if installed("ot"):
         from ot.semidiscrete import solve_semidiscrete
 
-        points, batch = (data.float() - data.float().mean(0)) / data.float().std(), 64
+        points, batch = data.float() - data.float().mean(0), 64
+        points /= points.std()
         draws, rate, curvature = (100, 0.03, 0.5) if dims <= 2 else (50, 0.5, 0)
         contestants["POT"] = lambda: solve_semidiscrete(
             points,

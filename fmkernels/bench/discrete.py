@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import fmkernels as fm
-from fmkernels.bench.workload import OURS, Case, Run, Workload, compiled, installed
+from fmkernels.bench.workload import OURS, Case, Run, Workload, compiled, installed, stepping
 
 _WIDTH, _LAYERS, _SAMPLING_STEPS = 256, 4, 32
 
@@ -137,12 +137,6 @@ def training_step(objective: str, case: Case) -> Workload:
     """From the noising to the optimiser's step."""
     batch, model = _Batch(case), Transformer(case)
     x1, t, masks = batch.x1, batch.t, torch.full_like(batch.x1, batch.source.token)
-    optimizer = torch.optim.AdamW(model.parameters(), 0, fused=True)
-
-    def step(loss_of: Callable[[], Tensor]) -> None:
-        loss_of().backward()
-        optimizer.step()
-        optimizer.zero_grad()
 
     def ours() -> Tensor:
         own = fm.discrete.sample_path(x1, batch.source, t=t)
@@ -182,7 +176,7 @@ def training_step(objective: str, case: Case) -> Workload:
         found = fm.discrete.loss(model.projection(*inputs[1:]), *inputs, objective=objective)
         return found, _PLAIN[objective](model(*inputs[1:]).double(), *inputs)
 
-    return Workload({name: partial(step, loss_of) for name, loss_of in losses.items()}, verify)
+    return Workload(stepping(model, losses), verify)
 
 
 def sampling(with_projection: bool, case: Case) -> Workload:

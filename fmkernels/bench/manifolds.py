@@ -18,6 +18,7 @@ from fmkernels.bench.workload import (
     in_float64,
     installed,
     per_sample,
+    stepping,
 )
 from fmkernels.integrations import flow_matching as drop_in
 
@@ -141,19 +142,13 @@ def solver(name: str, method: str, case: Case) -> Workload:
 
 
 def training_step(case: Case) -> Workload:
-    """A whole step, with Adam, of an MLP like that of the example on the sphere."""
+    """A whole step, of an MLP of width 64, as in the example on the sphere."""
     x1, sphere, dims = _points("sphere", case).flatten(0, -2), fm.manifolds.Sphere(), case.shape[-1]
     layers = [layer for size in (dims + 1, 64, 64) for layer in (nn.Linear(size, 64), nn.SiLU())]
     network = nn.Sequential(*layers, nn.Linear(64, dims)).to(x1)
-    optimizer = torch.optim.Adam(network.parameters(), 0, fused=True)
 
     def model(x: Tensor, t: Tensor) -> Tensor:
         return network(torch.cat([x, t[:, None].to(x)], 1))
-
-    def step(loss_of: Callable[[], Tensor]) -> None:
-        loss_of().backward()
-        optimizer.step()
-        optimizer.zero_grad()
 
     def ours(**given: Any) -> Tensor:
         batch = fm.sample_path(x1, manifold=sphere, **given)
@@ -176,7 +171,7 @@ def training_step(case: Case) -> Workload:
         )
     x0, _, t = draws()
     return Workload(
-        {name: partial(step, loss_of) for name, loss_of in losses.items()},
+        stepping(network, losses),
         lambda: (ours(x0=x0, t=t), plain(_on_sphere, x0, x1, t).double()),
     )
 

@@ -11,7 +11,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import fmkernels as fm
-from fmkernels.bench.workload import OURS, Case, Run, Workload, compiled, in_float64, per_sample
+from fmkernels.bench.workload import (
+    OURS,
+    Case,
+    Run,
+    Workload,
+    compiled,
+    in_float64,
+    per_sample,
+    stepping,
+)
 
 _HEADS, _WIDTH, _LAYERS = 6, 256, 4
 
@@ -75,12 +84,6 @@ def mean_flow_step(case: Case) -> Workload:
     """From the draws to the optimiser's step, with s = t in three rows of four."""
     x1 = case.tensor()
     model = Transformer(*case.shape[1:]).to(x1)
-    optimizer = torch.optim.AdamW(model.parameters(), 0, fused=True)
-
-    def step(loss_of: Callable[[], Tensor]) -> None:
-        loss_of().backward()
-        optimizer.step()
-        optimizer.zero_grad()
 
     def draws() -> list[Tensor]:
         t, s = torch.randn(2, len(x1), device=x1.device).add_(0.4).sigmoid_().aminmax(dim=0)
@@ -91,11 +94,11 @@ def mean_flow_step(case: Case) -> Workload:
         losses = fm.mean_flow_loss(model, own, x0=x0, t=t, s=s), _plain_loss(model, x0, own, t, s)
         return [torch.autograd.grad(loss, model.last.weight)[0] for loss in losses]
 
-    contestants: dict[str, Run] = {
-        OURS: partial(step, partial(fm.mean_flow_loss, model, x1)),
-        "eager": partial(step, lambda: _plain_loss(model, *draws())),
+    losses: dict[str, Any] = {
+        OURS: partial(fm.mean_flow_loss, model, x1),
+        "eager": lambda: _plain_loss(model, *draws()),
     }
-    return Workload(contestants, verify)
+    return Workload(stepping(model, losses), verify)
 
 
 WORKLOADS: dict[str, Callable[[Case], Workload]] = {

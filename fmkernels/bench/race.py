@@ -3,11 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fmkernels.bench.cases import WORKLOADS
+from fmkernels.bench.jobs import JOBS
 from fmkernels.bench.timing import Lane, memory_use
 from fmkernels.bench.workload import OURS, OURS_COMPILED, Case, Run, Workload
 
@@ -81,6 +83,7 @@ class Race:
         return {
             **vars(self.case),
             "name": str(self.case),
+            "title": JOBS.get(replace(self.case, device="cpu", threads=None)),
             "threads": torch.get_num_threads(),
             "contestants": contestants,
             "roofline_share": copy and copy.ratio_to(ours),

@@ -141,12 +141,18 @@ def plot(results: Sequence[Result], path: Path) -> None:
     """A bar for each case: the best alternative's time over ours."""
     from matplotlib.figure import Figure
 
-    bars = [(result["name"], best) for result in results if (best := best_alternative(result))]
+    bars = [
+        (result.get("title") or result["name"], best)
+        for result in results
+        if (best := best_alternative(result))
+    ]
     figure = Figure(figsize=(8, 1.0 + 0.26 * len(bars)), layout="constrained")
     axes = figure.subplots()
     ratios = [ratio for _, (_, ratio) in bars]
     drawn = axes.barh(
-        range(len(bars)), ratios, color=["#2a6fb0" if r >= 1 else "#c8553d" for r in ratios]
+        range(len(bars)),
+        ratios,
+        color=["#2a6fb0" if r > 1.1 else "#999999" if r > 0.9 else "#c8553d" for r in ratios],
     )
     axes.bar_label(
         drawn, [f"{ratio:.1f}x {other}" for _, (other, ratio) in bars], padding=3, fontsize=8

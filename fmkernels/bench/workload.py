@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -84,6 +85,18 @@ def four_ways(
         "eager": runner(eager),
         "compiled": runner(compiled(eager, case)),
     }
+
+
+def stepping(model: torch.nn.Module, losses: dict[str, Callable[[], Tensor]]) -> dict[str, Run]:
+    """A whole training step for each loss, with AdamW. Its rate of 0 keeps the work the same."""
+    optimizer = torch.optim.AdamW(model.parameters(), 0, fused=True)
+
+    def step(loss_of: Callable[[], Tensor]) -> None:
+        loss_of().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return {name: partial(step, loss_of) for name, loss_of in losses.items()}
 
 
 def in_float64(inputs: Sequence[Tensor]) -> list[Tensor]:

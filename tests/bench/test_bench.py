@@ -6,7 +6,7 @@ import torch
 
 import fmkernels as fm
 from fmkernels import __main__ as self_check
-from fmkernels.bench import cases, couplings, report
+from fmkernels.bench import accuracy, cases, couplings, jobs, report
 from fmkernels.bench.__main__ import main
 from fmkernels.bench.recipes import RECIPES
 from fmkernels.bench.timing import memory_use
@@ -19,6 +19,8 @@ pytest.importorskip("diffusers")
 @pytest.mark.parametrize("op", cases.WORKLOADS)
 def test_every_workload_is_right_and_its_contestants_run(op, dtype, monkeypatch):
     monkeypatch.setattr(couplings, "DATA_POINTS", 100)
+    monkeypatch.setattr(jobs, "TRAINING_STEPS", 1)
+    monkeypatch.setattr(jobs, "FITTED_CALLS", 2)
     recipe = RECIPES.get(op.removeprefix("recipe-"))
     case = Case(
         op,
@@ -67,10 +69,24 @@ def test_bad_arguments_are_explained(words, capsys):
     assert words.split()[1] in capsys.readouterr().err
 
 
+def test_half_precision_errs_less_than_the_usual_code(monkeypatch):
+    monkeypatch.setattr(accuracy, "_SHAPE", (8, 100))
+    for errors in (accuracy.sampling_errors(100), accuracy.gradient_errors()):
+        assert 3 * errors.pop("ours") < min(errors.values())
+
+
+def test_the_published_results_hold_the_whole_jobs(capsys):
+    main(["--show", str(Path(__file__).parents[2] / "docs" / "results.json"), "--preset", "jobs"])
+    assert f"in {len(jobs.JOBS)} cases" in capsys.readouterr().out
+
+
 def test_a_sweep_repeats_and_stays_in_its_range():
     drawn = cases.sweep(100, 3, 10**6)
     assert drawn == cases.sweep(100, 3, 10**6)
-    assert all(50 <= torch.Size(case.shape).numel() <= 2e6 for case in drawn)
+    assert all(16 <= torch.Size(case.shape).numel() <= 2e6 for case in drawn)
+    assert {case.op for case in drawn} == set(cases.SWEPT)
+    for case in drawn:
+        cases.check_case(case)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

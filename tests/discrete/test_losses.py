@@ -51,6 +51,7 @@ def assert_same_gradients(found, expected, leaves, tolerance):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sampled(2, "triton")
 def test_values_and_gradients_on_logits(backend, seed):
     rng = random.Random(seed)
     shape, size = rng.choice([(3, 5), (2, 3, 2)]), rng.choice([2, 7, 33, 130, 2500])

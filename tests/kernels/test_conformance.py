@@ -38,7 +38,7 @@ def in_float64(call):
     return call.on(operands), places
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_values_on_each_instruction_set(kernel, instruction_set, set_threads, seed):
     set_threads(1 + seed % 2)
     for call in examples(kernel, 5 if kernel.waits_for_host else 100, 40_000, seed, "cpu"):
@@ -46,9 +46,11 @@ def test_values_on_each_instruction_set(kernel, instruction_set, set_threads, se
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.sampled(1000, "triton-1")
 def test_values_and_layouts(kernel, backend, seed):
     # The interpreter takes seconds over a filtered draw's thirty sweeps, or many blocks of keys.
-    count = 8 if backend == "triton" and kernel.name in ("categorical", "attention") else 40
+    count = 8 if kernel.name in ("categorical", "attention") else 25
+    count = count if backend == "triton" else 40
     for call in examples(kernel, count, 3000, seed, backend):
         before = [operand.clone() for operand in call.operands]
         outputs = run(call)

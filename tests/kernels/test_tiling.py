@@ -23,6 +23,7 @@ SHAPES = {
     [(order, shape, torch.float32) for order in SHAPES for shape in SHAPES[order]]
     + [(order, SHAPES[order][0], torch.float16) for order in SHAPES],
 )
+@pytest.mark.sampled(2)
 def test_noise_orders_on_triton(order, shape, dtype, monkeypatch):
     orders, make = [], tiling.Tiling.__init__
 

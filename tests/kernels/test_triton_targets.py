@@ -20,14 +20,16 @@ def run_module(*words):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
-def test_kernels_compile_to_wide_accesses_without_spills(target):
-    reports = json.loads(run_module("tests.kernels.triton_targets", target))
+def test_kernels_compile_to_wide_accesses_without_spills(target, request):
+    mode = "all" if request.config.getoption("thorough") else "quick"
+    reports = json.loads(run_module("tests.kernels.triton_targets", target, mode))
 
     assert all(reports.values())
     assert all(kernel["spilled_bytes"] == 0 for case in reports.values() for kernel in case)
     passes = {
         name: [kernel for kernel in reports[name] if kernel["name"] == "fused_pass"]
         for name in MAIN_CASES
+        if name in reports
     }
     for kernel in (kernel for case in passes.values() for kernel in case):
         # The narrow ones are a seed, and times, an upstream gradient or a partial sum. Triton
@@ -47,9 +49,10 @@ def test_kernels_compile_to_wide_accesses_without_spills(target):
                 threads = 128 * kernel["programs"]
                 assert 30 < kernel["instructions"] * threads / elements <= 70, name
 
-    assert [len(reports[name]) for name in MAIN_CASES] == [4, 4, 4, 1, 1]
-    known = {kernel["hash"] for kernel in reports["drawn float32"] + reports["step float32"]}
-    assert {kernel["hash"] for kernel in reports["other sizes"]} <= known
+    if "other sizes" in reports:
+        assert [len(reports[name]) for name in MAIN_CASES] == [4, 4, 4, 1, 1]
+        known = {kernel["hash"] for kernel in reports["drawn float32"] + reports["step float32"]}
+        assert {kernel["hash"] for kernel in reports["other sizes"]} <= known
 
 
 def test_launches_over_the_stub_driver():

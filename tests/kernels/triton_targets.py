@@ -1,7 +1,7 @@
 """Compiles, for GPUs that are not here, the kernels that real calls of the public ops launch.
 
-Run as a script, without TRITON_INTERPRET. It prints one JSON report on each kernel or, given a
-folder from `pytest --log-kernels`, fails if any of those kernels spills.
+Run as a script, without TRITON_INTERPRET. After a target, "quick" or "all" prints a JSON report on
+each kernel. A folder from `pytest --log-kernels` makes it fail if any of those kernels spills.
 """
 
 import json
@@ -158,7 +158,19 @@ SM_90_CASES = {
 }
 
 
-def report(target):
+# A quick run compiles each kernel once for the other targets.
+QUICK_CASES = (
+    "drawn bfloat16",
+    "step float16",
+    "posterior 2",
+    "tokens",
+    "attention",
+    "nearest",
+    "sphere",
+)
+
+
+def report(target, quick):
     compiled = []
 
     def compile_alone(grid, pointers, misaligned):
@@ -167,7 +179,8 @@ def report(target):
 
     triton_launch._store = compile_alone
     reports = {}
-    for name, case in (CASES | SM_90_CASES if target == "sm_90" else CASES).items():
+    cases = {name: CASES[name] for name in (QUICK_CASES if quick else CASES)}
+    for name, case in (CASES | SM_90_CASES if target == "sm_90" else cases).items():
         with fm.use_backend("triton"):
             case()
         reports[name] = [
@@ -201,4 +214,5 @@ def check_spills(folder):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDevice(TARGETS[sys.argv[1]]))
-    check_spills(sys.argv[2]) if sys.argv[2:] else report(sys.argv[1])
+    mode = sys.argv[2]
+    report(sys.argv[1], mode == "quick") if mode in ("quick", "all") else check_spills(mode)

@@ -22,6 +22,7 @@ def exact_point(name, x0, x1, t, path="linear"):
 
 @pytest.mark.parametrize("path", ["linear", "reversed", "polynomial"])
 @pytest.mark.parametrize("name", WITH_CUSTOM)
+@pytest.mark.sampled(2, "triton")
 def test_the_target_is_the_velocity_of_the_point(backend, name, path):
     x0, x1 = points(name, 2, 5, 4, dtype=torch.float32)
     options = {"manifold": WITH_CUSTOM[name][0], "path": PATHS[path][0]}

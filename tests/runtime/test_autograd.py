@@ -69,6 +69,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(3, "triton")
 def test_first_and_second_derivatives(backend, name):
     function, *shapes = CASES[name]
     inputs, thorough = leaves(*shapes), backend == "cpu"

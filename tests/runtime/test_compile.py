@@ -57,6 +57,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.sampled(2)
 def test_every_option_compiles(name):
     def step(gain, x1):
         batch = fm.sample_path(x1, **OPTIONS[name][0])
@@ -122,6 +123,7 @@ SAMPLERS = {
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.sampled(3)
 def test_a_sampling_loop_compiles(name):
     def run(x0):
         return fm.sample(
@@ -133,6 +135,7 @@ def test_a_sampling_loop_compiles(name):
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.sampled(2)
 def test_new_times_do_not_recompile(name):
     def run(x0, times):
         return fm.sample(guided_model, x0, times=times, **SAMPLERS[name])

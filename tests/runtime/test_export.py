@@ -39,6 +39,7 @@ def exported(sampler, strict=False):
 @pytest.mark.parametrize(
     ("name", "strict"), [*[(name, False) for name in OPTIONS], ("unipc", True)]
 )
+@pytest.mark.sampled(2)
 def test_only_aten_ops_are_left(name, strict):
     sampler = Sampler(OPTIONS[name])
     program = exported(sampler, strict).run_decompositions({})

@@ -112,6 +112,7 @@ CALLS = {
     ],
     indirect=["backend"],
 )
+@pytest.mark.sampled(3, "triton")
 def test_new_numbers_and_tensors_hit_the_same_plans(backend, name):
     for k in (0.31, 0.72, 0.72):
         CALLS[name](k)

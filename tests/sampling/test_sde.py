@@ -25,6 +25,7 @@ def test_marginals_along_the_way(method, diffusion):
 
 @pytest.mark.parametrize("name", PATHS)
 @pytest.mark.parametrize("predict", KINDS)
+@pytest.mark.sampled(3)
 def test_every_path_and_prediction_in_both_directions(name, predict):
     mixture = Mixture(name)
     times = fm.UniformGrid().times(40, path=mixture.path)

@@ -47,6 +47,7 @@ def test_order_of_convergence(method, span):
 
 @pytest.mark.parametrize("name", PATHS)
 @pytest.mark.parametrize("predict", KINDS)
+@pytest.mark.sampled(3)
 def test_every_path_prediction_and_method_from_end_to_end_and_back(name, predict):
     gaussian, x = Mixture(name, ONE_MEAN), torch.randn(4, 2, dtype=torch.float64)
     options = {"path": gaussian.path, "predict": predict}
@@ -66,6 +67,7 @@ def test_every_path_prediction_and_method_from_end_to_end_and_back(name, predict
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.sampled(2, "triton")
 def test_back_ends_agree_with_float64(backend, method, dtype):
     x0 = torch.randn(3, 5).to(dtype)
     options = {

@@ -40,6 +40,7 @@ def log_density(x_next, mean, std):
 
 
 @pytest.mark.parametrize(("rule", "dtype"), zip([*RULES, *RULES], DTYPES + DTYPES[::3]))
+@pytest.mark.sampled(3, "triton")
 def test_a_draw_and_its_gradients_match_the_formulas(backend, rule, dtype):
     x, v = torch.randn(2, 3, 5, 41).to(dtype)
     sigma, following = torch.tensor([1.0, 0.625, 0.25]), torch.tensor([0.875, 0.5, 0.125])

@@ -45,6 +45,7 @@ def assert_as_drawn_or_refused(loss, expected):
 @pytest.mark.parametrize("edited_in", ["between", "with the loss"])
 @pytest.mark.parametrize("scoring", MODES)
 @pytest.mark.parametrize("drawing", MODES)
+@pytest.mark.sampled(5)
 def test_an_edit_between_the_passes(drawing, scoring, edited_in, edited):
     def draw(x0, x1, t):
         return fm.sample_path(x1, x0=x0, t=t, path=fm.LinearVP())
