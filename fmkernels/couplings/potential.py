@@ -17,7 +17,7 @@ from fmkernels.noise import noise_like
 _NOISE_AT_ONCE = 2**24
 # In draws for each point.
 _DRAWS_IN_STEP, _DRAWS_ON_SUBSET, _DRAWS_ON_ALL = 0.5, 20, 40
-_FEWEST_IN_STEP = 64
+_FEWEST_IN_STEP, _FEWEST_IN_SUBSET = 64, 16
 # A cell that is narrower than this, in the noise's units, has many others between it and the edge.
 _WIDE_CELL = 0.08
 # A point's spacing is its distance to the second nearest of every eighth point.
@@ -57,7 +57,7 @@ class PotentialFit:
         count = len(self.points)
         if count == 1 or self.points.shape[1] == 1:
             return self._on_a_line()[self.order.argsort()], 0.0
-        for halvings in range((count - 1).bit_length() - 1, 0, -1):
+        for halvings in range(((count - 1) // _FEWEST_IN_SUBSET).bit_length() - 1, 0, -1):
             self._grow(-(-count // 2**halvings))
             self._ascend(_DRAWS_ON_SUBSET * self.slowness)
         self._grow(count)
@@ -115,7 +115,7 @@ class PotentialFit:
         # A draw's lead is the spacing of the points times its distance from the edge of its cell.
         winners, leads = self._nearest(next(self._noise(1024)), self.potential)
         self.cell = min(max((leads / self.spacing[winners]).median().item(), 1e-6), 0.5)
-        self.slowness = min(max(_WIDE_CELL / self.cell, 1), 64)
+        self.slowness = max(min(_WIDE_CELL / self.cell, count / 8, 64), 1)
         if leads.median() < _LEAST_LEAD_IN_FLOAT32 * math.sqrt(points.shape[1]):
             self.points = self.points.to(self.wide)
 
