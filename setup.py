@@ -17,7 +17,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 CSRC = Path(__file__).resolve().parent / "csrc"
-FLAGS = "-std=c++17 -O2 -fPIC -fopenmp -fvisibility=hidden -fno-math-errno -Wall -Wno-psabi"
+FLAGS = "-std=c++17 -O2 -fPIC -fopenmp -fvisibility=hidden -fno-math-errno"
+WARNINGS = "-Wall -Wno-psabi -Wno-parentheses"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512"
 
@@ -33,7 +34,7 @@ def write_build_file(ninja: Writer, module: Path) -> None:
     compiler = os.environ.get("CXX", "c++")
     folders = (CSRC, pybind11.get_include(), sysconfig.get_path("include"))
     includes = shlex.join(f"-I{folder}" for folder in folders)
-    command, own_flags = f"{compiler} {FLAGS}", os.environ.get("CXXFLAGS", "")
+    command, own_flags = f"{compiler} {FLAGS} {WARNINGS}", os.environ.get("CXXFLAGS", "")
     ninja.rule(
         "compile",
         f"{command} {includes} $flags {own_flags} -MMD -MF $out.d -c $in -o $out",
