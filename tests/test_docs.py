@@ -10,7 +10,10 @@ import fmkernels as fm
 from fmkernels.bench.recipes import RECIPES
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path.stem: path
+    for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
 def programs():
@@ -49,7 +52,7 @@ def test_every_public_name_has_a_reference_entry():
 
 @pytest.mark.parametrize("path", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(path):
-    for file, anchor in re.findall(r"\]\(([\w./]+)#?([\w-]*)\)", path.read_text()):
+    for file, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", path.read_text()):
         target = path.parent / file
         assert target.exists()
         if anchor:

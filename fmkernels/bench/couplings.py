@@ -138,9 +138,10 @@ def sinkhorn(case: Case) -> Workload:
 
 
 def semi_discrete_fit(case: Case) -> Workload:
-    """To χ² ≤ 0.05. POT has no stopping test, so it gets the draws and the rate found best for it.
+    """To χ² ≤ 0.05. POT has no stopping test, so it gets a set number of draws.
 
-    In two dimensions no setting that was tried gets there, and its time is a lower bound.
+    Its settings are the best of a search on 2000 points. On 10000 it is still above 0.05 after
+    those draws, so its time is a lower bound.
     """
     data = data_points(case, case.shape[0])
     count, dims = data.shape
