@@ -27,18 +27,23 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that is marked `sampled(n, word)` runs one in n of its cases whose id has the word."""
+    """A test that is marked `sampled(n, word)` runs one in n of its cases whose id has the word.
+
+    Any other runs half of its cases in Triton's interpreter, which is slow.
+    """
+    usual = pytest.mark.sampled(2, "triton").mark if "TRITON_INTERPRET" in os.environ else None
     seen = Counter()
 
     def is_kept(item):
-        marker = item.get_closest_marker("sampled")
+        marker = item.get_closest_marker("sampled", usual)
         if marker is None or config.getoption("thorough"):
             return True
         every, *words = marker.args
-        if not all(word in item.callspec.id for word in words):
+        if not all(word in item.name.partition("[")[2] for word in words):
             return True
-        seen[item.function] += 1
-        return seen[item.function] % every == 1
+        group = item.function, item.callspec.params.get("kernel")
+        seen[group] += 1
+        return seen[group] % every == 1
 
     items[:] = filter(is_kept, items)
 

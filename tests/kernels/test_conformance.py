@@ -46,7 +46,6 @@ def test_values_on_each_instruction_set(kernel, instruction_set, set_threads, se
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.sampled(1000, "triton-1")
 def test_values_and_layouts(kernel, backend, seed):
     # The interpreter takes seconds over a filtered draw's thirty sweeps, or many blocks of keys.
     count = 8 if kernel.name in ("categorical", "attention") else 25

@@ -19,7 +19,8 @@ def run_module(*words):
     )
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942", "sm_100"])
+@pytest.mark.sampled(2)
 def test_kernels_compile_to_wide_accesses_without_spills(target, request):
     mode = "all" if request.config.getoption("thorough") else "quick"
     reports = json.loads(run_module("tests.kernels.triton_targets", target, mode))

@@ -180,7 +180,10 @@ def report(target, quick):
     triton_launch._store = compile_alone
     reports = {}
     cases = {name: CASES[name] for name in (QUICK_CASES if quick else CASES)}
-    for name, case in (CASES | SM_90_CASES if target == "sm_90" else cases).items():
+    if target == "sm_90":
+        slowest = ("irregular", "attention 72", "times on device", "few tokens") if quick else ()
+        cases = {name: case for name, case in (CASES | SM_90_CASES).items() if name not in slowest}
+    for name, case in cases.items():
         with fm.use_backend("triton"):
             case()
         reports[name] = [
