@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import zlib
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -29,9 +30,9 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     """A test that is marked `sampled(n, word)` runs one in n of its cases whose id has the word.
 
-    Any other runs half of its cases in Triton's interpreter, which is slow.
+    Any other runs a third of its cases in Triton's interpreter, which is slow.
     """
-    usual = pytest.mark.sampled(2, "triton").mark if "TRITON_INTERPRET" in os.environ else None
+    usual = pytest.mark.sampled(3, "triton").mark if "TRITON_INTERPRET" in os.environ else None
     seen = Counter()
 
     def is_kept(item):
@@ -45,7 +46,14 @@ def pytest_collection_modifyitems(config, items):
         seen[group] += 1
         return seen[group] % every == 1
 
-    items[:] = filter(is_kept, items)
+    # Of a test with very many cases, a fixed half that favours no parameter.
+    cases = Counter(item.function for item in items)
+
+    def is_drawn(item):
+        is_whole = cases[item.function] < 24 or item.get_closest_marker("sampled")
+        return is_whole or config.getoption("thorough") or zlib.crc32(item.name.encode()) & 16
+
+    items[:] = filter(is_kept, filter(is_drawn, items))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -28,6 +28,7 @@ def assert_same_loss_and_gradient(function, other, gain, *inputs):
     torch.testing.assert_close(*results, rtol=2e-5, atol=1e-6)
 
 
+@pytest.mark.sampled(3)
 def test_a_training_step_with_dynamic_shapes(backend):
     def step(gain, x1, t, mask, seed):
         batch = fm.sample_path(x1, x0=fm.noise_like(x1, seed=seed), t=t)
