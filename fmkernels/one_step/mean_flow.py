@@ -20,7 +20,7 @@ from fmkernels.one_step.passes import predict, rows_of
 from fmkernels.one_step.time_pairs import TimePair, drawn_pair, given_pair, uniform
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.times import TimeSampler
-from fmkernels.training.losses import regression_loss
+from fmkernels.training.losses import SAMPLE_REDUCTIONS, over_samples, regression_loss
 from fmkernels.training.path_point import PathInputs, path_point
 
 
@@ -99,9 +99,9 @@ def mean_flow_loss(
     check_path(path)
     check_number("power", power, 0)
     check_number("offset", offset, above=0)
-    check_choice("reduction", reduction, ("mean", "sum", "sample"))
+    check_choice("reduction", reduction, SAMPLE_REDUCTIONS)
     conditions = {} if conditions is None else conditions
-    passes.check_conditions("conditions", conditions, x1)
+    passes.check_conditions(conditions, x1)
     mask = None if mask is None else as_mask(mask, x1)
     unconditional = _unconditional(guidance, conditions)
 
@@ -124,19 +124,17 @@ def mean_flow_loss(
         direction = _instantaneous(model, inputs[0], inputs[1], inputs[3])
     elif improved:
         direction = rows_of(own, rows)
-    u, derivative = _with_derivative(model, inputs, direction, single_pass)
+    u, derivative = passes.with_derivative(model, inputs, direction, single_pass)
     target = _target(target, derivative, inputs[1], inputs[2])
     if not single_pass:
-        alone, u = u, predict(model, x_t, times.t.clone(), times.s.clone(), conditions)
+        alone = u.to(target.dtype, copy=True)  # the next call may write into the same buffer
+        u = predict(model, x_t, times.t.clone(), times.s.clone(), conditions)
         passes.check_agreement(alone, u, rows, target)
     target = target if rows is None else velocity.index_copy_(0, rows, target)
 
     each = regression_loss(u, target, mask=mask, reduction="sample")
     each = each * (each.detach() + offset) ** -power if power else each
-    return each if reduction == "sample" else each.sum() / max(len(each) * (reduction == "mean"), 1)
-
-
-_with_derivative = torch.compiler.disable(passes.with_derivative)
+    return over_samples(each, reduction)
 
 
 def _times(

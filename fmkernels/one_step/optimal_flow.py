@@ -11,6 +11,7 @@ from fmkernels._runtime.precision import arithmetic_dtype
 from fmkernels.checks import check_choice, check_count, check_data, check_finite, check_number
 from fmkernels.noise import Noise, check_source
 from fmkernels.one_step.conjugate import maximisers
+from fmkernels.training.losses import SAMPLE_REDUCTIONS, over_samples
 
 
 def optimal_flow_loss(
@@ -39,7 +40,7 @@ def optimal_flow_loss(
     if x1.ndim == 0:
         raise ValueError("x1 needs a batch axis")
     check_source("x0", x0, "x1", x1)
-    check_choice("reduction", reduction, ("mean", "sum", "sample"))
+    check_choice("reduction", reduction, SAMPLE_REDUCTIONS)
     check_number("tolerance", tolerance, above=0)
     check_count("max_iterations", max_iterations)
     dtype, shape = arithmetic_dtype(x1.dtype), (len(x1), math.prod(x1.shape[1:]))
@@ -57,7 +58,7 @@ def optimal_flow_loss(
         # The maximiser needs no gradient of its own, as the maximum is flat in it.
         z = _solved(values, data.detach(), source.detach(), tolerance, max_iterations)
         each = 2 * (values(source) - values(z) + vecdot(z - source, data))
-    return each if reduction == "sample" else each.sum() / max(len(each) * (reduction == "mean"), 1)
+    return over_samples(each, reduction)
 
 
 @torch.compiler.disable

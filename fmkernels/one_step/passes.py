@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from fmkernels._runtime.context import is_readable
 from fmkernels._runtime.torch_private import is_checkpointing, tree_leaves, tree_map
 from fmkernels.checks import check_data_like
 from fmkernels.one_step.attention import FusedAttention
@@ -22,14 +21,14 @@ _NORMS = {
 }
 
 
-def check_conditions(name: str, conditions: Any, like: Tensor) -> None:
+def check_conditions(conditions: Any, like: Tensor) -> None:
     if not isinstance(conditions, Mapping):
-        raise TypeError(f"{name} must be a dict of the model's keyword arguments")
+        raise TypeError("conditions must be a dict of the model's keyword arguments")
     for key, value in conditions.items():
         for x in tree_leaves(value):
             if isinstance(x, Tensor) and x.shape[:1] != like.shape[:1]:
                 raise ValueError(
-                    f"{name}[{key!r}] has shape {list(x.shape)}, and needs a row for each of "
+                    f"conditions[{key!r}] has shape {list(x.shape)}, and needs a row for each of "
                     f"{len(like)} samples; bind what they share to the model, by functools.partial"
                 )
 
@@ -51,6 +50,7 @@ def predict(
     return output
 
 
+@torch.compiler.disable
 def with_derivative(
     model: Callable[..., Tensor],
     inputs: tuple[Tensor, Tensor, Tensor, Mapping[str, Any]],
@@ -94,11 +94,13 @@ def with_derivative(
     return output, derivative.detach()
 
 
+@torch.compiler.disable
 def check_agreement(alone: Tensor, in_batch: Tensor, rows: Tensor | None, target: Tensor) -> None:
-    """Finds what the derivative's pass cannot see, wherever that waits for no device."""
-    if not is_readable(alone, alone):
-        return
-    alone = alone.float()
+    """Finds what the derivative's pass cannot see.
+
+    That is worth a wait for the device at every step: a model whose last layer starts at zero
+    agrees with itself at first.
+    """
     error = (alone - rows_of(in_batch.detach(), rows)).norm()
     if error > _MOST_DISAGREEMENT * (alone.norm() + 0.1 * target.norm()):
         raise RuntimeError(

@@ -24,7 +24,7 @@ from fmkernels.predictions import PREDICTIONS
 from fmkernels.times import TimeSampler, Uniform, UniformOfSeeds
 from fmkernels.training.path_point import PathInputs, PathPoint, compared_as, path_point
 
-_UNIFORM, _UNIFORM_OF_SEEDS = Uniform(), UniformOfSeeds()
+UNIFORM, _UNIFORM_OF_SEEDS = Uniform(), UniformOfSeeds()
 
 
 @planned
@@ -42,7 +42,7 @@ def draw_batch(
         t = sampler.draw(x1, path, predict, None)
         x0 = Noise(first_of(t), x1.shape, x1.dtype)
     elif t is None or isinstance(t, TimeSampler):
-        sampler = t or _UNIFORM
+        sampler = t or UNIFORM
         t = sampler.draw(x1, path, predict, generator)
     else:
         t = as_batch_times(t, x1)

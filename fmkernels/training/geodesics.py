@@ -22,13 +22,12 @@ from fmkernels.manifolds.base import MANIFOLD_PREDICTIONS, Manifold, check_manif
 from fmkernels.manifolds.spaces import Fused
 from fmkernels.noise import Noise, check_source, draw_seed
 from fmkernels.paths import Schedule, as_time, check_path, convex_schedule
-from fmkernels.times import TimeSampler, Uniform
-from fmkernels.training.drawing import as_batch_times, model_time_shape
-from fmkernels.training.losses import Scoring, as_weight, reduced
+from fmkernels.times import TimeSampler
+from fmkernels.training.drawing import UNIFORM, as_batch_times, model_time_shape
+from fmkernels.training.losses import Scoring, reduced, weight_at
 from fmkernels.training.path_point import PathInputs
 from fmkernels.weightings import Weighting
 
-_UNIFORM = Uniform()
 _EDITED = "x_t, x1 or t was modified in place after sample_path; modify a copy instead"
 
 
@@ -108,7 +107,7 @@ def draw_geodesics(
     check_path(path)
     check_choice("on a manifold, predict", predict, MANIFOLD_PREDICTIONS)
     if t is None or isinstance(t, TimeSampler):
-        t = (t or _UNIFORM)(x1, path=path, predict=predict, generator=generator)
+        t = (t or UNIFORM)(x1, path=path, predict=predict, generator=generator)
     else:
         t = as_batch_times(t, x1)
     if x0 is None and isinstance(manifold, Fused):
@@ -139,7 +138,7 @@ def on_geodesic(
     if noise is not None:
         raise ValueError("noise is for a path with a noise term, which no path on a manifold has")
     time, dtype = as_time(path, t, x1), dtype or x1.dtype
-    _check_per_point("t", time, manifold, x1)
+    _check_time_per_point(time, manifold, x1)
     s = path.schedule(time) if any_path else convex_schedule(path, time)
     if isinstance(manifold, Fused):
         return manifold._geodesic(x0, x1, s.alpha, s.alpha_dot, dtype)
@@ -151,11 +150,11 @@ def _points_of(manifold: Manifold, source: Tensor | Noise) -> Tensor:
     return manifold._uniform(source) if isinstance(source, Noise) else source
 
 
-def _check_per_point(name: str, value: Any, manifold: Manifold, x: Tensor) -> None:
-    if isinstance(value, Affine):
-        shape = value.factor.shape
+def _check_time_per_point(time: Coefficient, manifold: Manifold, x: Tensor) -> None:
+    if isinstance(time, Affine):
+        shape = time.factor.shape
         if math.prod(shape[x.ndim - manifold.point_axes :]) != 1:
-            raise ValueError(f"{name} has shape {list(shape)}, and so varies within a point")
+            raise ValueError(f"t has shape {list(shape)}, and so varies within a point")
 
 
 @planned
@@ -174,12 +173,9 @@ def _loss(
     path, time = inputs.path, as_time(inputs.path, inputs.t, inputs.x1)
     if isinstance(time, Affine) and time.factor.ndim > velocity.ndim:
         time = Affine(time.factor[..., 0])
-    weight: Coefficient
-    if isinstance(scoring.weight, Weighting):
-        weight = scoring.weight.weight(path.noise_level(time), path.schedule(time), space)
-    else:
-        weight = as_weight(scoring.weight, velocity)
-    gain = 1.0 if space == predict else _gain(path.schedule(time), space, scoring.floor)
+    schedule = path.schedule(time)
+    weight = weight_at(scoring.weight, path, time, schedule, space, velocity)
+    gain = 1.0 if space == predict else _gain(schedule, space, scoring.floor)
 
     if scoring.mask is not None and (predict == "data" or not isinstance(manifold, Fused)):
         pred = _without_hidden(manifold, pred, point, as_mask(scoring.mask, velocity))

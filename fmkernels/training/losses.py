@@ -29,12 +29,13 @@ from fmkernels.checks import (
 )
 from fmkernels.losses import PseudoHuber
 from fmkernels.noise import Noise
-from fmkernels.paths import LINEAR, Path
+from fmkernels.paths import LINEAR, Path, Schedule
 from fmkernels.predictions import PREDICTIONS
 from fmkernels.training.path_point import PathInputs, compared_as, path_point
 from fmkernels.weightings import MinSNRWeighting, Weighting
 
-REDUCTIONS = ("mean", "sum", "sample", "none")
+SAMPLE_REDUCTIONS = ("mean", "sum", "sample")
+REDUCTIONS = (*SAMPLE_REDUCTIONS, "none")
 
 
 @record_type
@@ -124,10 +125,7 @@ def path_loss(
         and not scoring.floor
     ):
         space = compared_as(predict)  # the same loss in every space, and in this one without poles
-    if isinstance(weighting, Weighting):
-        weight = weighting.weight(inputs.path.noise_level(point.time), point.schedule, space)
-    else:
-        weight = as_weight(weighting, inputs.x1)
+    weight = weight_at(weighting, inputs.path, point.time, point.schedule, space, inputs.x1)
     residual = point.error(pred, predict, space, scoring.floor, kept_target)
     # At most one tensor of this size is held for the backward pass.
     return reduced(pred, residual, weight, scoring, inputs.x1.dtype, kept_target is not None)
@@ -207,6 +205,13 @@ def reduced(
     return loss / cf.value_of(cf.nonzero(count)).to(dtype) if differentiated else loss
 
 
+def over_samples(each: Tensor, reduction: str) -> Tensor:
+    """One of `SAMPLE_REDUCTIONS` of a loss for each sample. The mean of none is 0."""
+    if reduction == "sample":
+        return each
+    return each.sum() / max(len(each), 1) if reduction == "mean" else each.sum()
+
+
 def _divisors(
     pred: Tensor, mask: Tensor | None, scoring: Scoring, keep: int, dtype: torch.dtype
 ) -> tuple[Any, Coefficient]:
@@ -226,6 +231,15 @@ def _divisors(
 
 def _size_from(tensor: Tensor, axis: int) -> int:
     return max(math.prod(tensor.shape[axis:]), 1)
+
+
+def weight_at(
+    weight: Any, path: Path, t: Coefficient, schedule: Schedule, space: str, like: Tensor
+) -> Coefficient:
+    """`as_weight`, or a weighting's value at this point of the path."""
+    if isinstance(weight, Weighting):
+        return weight.weight(path.noise_level(t), schedule, space)
+    return as_weight(weight, like)
 
 
 def as_weight(weight: Any, like: Tensor) -> Coefficient:

@@ -227,6 +227,28 @@ def test_dropout_and_batch_statistics_need_a_single_pass(build, cause):
     assert_same_training(model, loss, model, papers_loss(seeded, x0, x1, t, s), 1e-6)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_statistics_by_hand_are_found_on_every_route(backend, compiled):
+    x0, x1, t, s = batch()
+    loss = torch.compile(fm.mean_flow_loss, backend="eager") if compiled else fm.mean_flow_loss
+    with pytest.raises(RuntimeError, match="rows alone"):
+        loss(lambda x, t, s: x - x.mean(0), x1, x0=x0, t=t, s=s)
+
+
+@torch.no_grad()
+def test_statistics_by_hand_are_found_in_a_reused_output():
+    x0, x1, *_ = batch()
+    buffer = torch.empty_like(x1)
+    with pytest.raises(RuntimeError, match="rows alone"):
+        fm.mean_flow_loss(
+            lambda x, t, s: buffer[: len(x)].copy_(x - x.mean(0)),
+            x1,
+            x0=x0,
+            t=0.2,
+            s=torch.tensor([0.5, 0.5, 0.2, 0.2, 0.2, 0.2]),
+        )
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
