@@ -55,6 +55,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--threads", type=positive, help="default: torch's own")
     add("--seconds", type=float, default=1.5, help="to time each case for; default: %(default)s")
     add("--seed", type=int, default=0, help="of the sweep")
+    add("--fewest-elements", type=positive, default=100, help="in a case of the sweep")
     add("--most-elements", type=positive, default=10**8, help="in a case of the sweep")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     add("--compile-ours", action="store_true", help="also time our ops inside torch.compile")
@@ -65,7 +66,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 def chosen_cases(options: argparse.Namespace) -> list[Case]:
     if options.sweep:
-        chosen = cases.sweep(options.sweep, options.seed, options.most_elements, options.ops or ())
+        chosen = cases.sweep(
+            options.sweep,
+            options.seed,
+            options.most_elements,
+            options.ops or (),
+            options.fewest_elements,
+        )
     elif options.shapes:
         chosen = cases.grid(options.ops or cases.CORE_OPS, options.shapes)
     else:

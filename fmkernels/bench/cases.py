@@ -167,14 +167,21 @@ def _random_shape(rng: random.Random, op: str, elements: float) -> tuple[int, ..
     return (batch, *row) if whole else (batch, rest // batch, *row)
 
 
-def sweep(count: int, seed: int, most_elements: int = 10**8, ops: Sequence[str] = ()) -> list[Case]:
-    """Random cases, with sizes spread evenly in the logarithm from 100 elements up."""
+def sweep(
+    count: int,
+    seed: int,
+    most_elements: int = 10**8,
+    ops: Sequence[str] = (),
+    fewest_elements: int = 100,
+) -> list[Case]:
+    """Random cases, with sizes spread evenly in the logarithm."""
     rng = random.Random(seed)
     ops = list(ops or SWEPT)
     rng.shuffle(ops)
     cases = []
     for index in range(count):
-        op, elements = ops[index % len(ops)], 10 ** rng.uniform(2, math.log10(most_elements))
+        op = ops[index % len(ops)]
+        elements = 10 ** rng.uniform(math.log10(fewest_elements), math.log10(most_elements))
         shape, layout = _random_shape(rng, op, elements), rng.choice([LAYOUTS[0], *LAYOUTS])
         cases.append(Case(op, shape, rng.choice(DTYPES), "cpu", layout, rng.choice([1, 2])))
     return cases

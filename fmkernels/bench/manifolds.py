@@ -105,8 +105,9 @@ def path(name: str, case: Case) -> Workload:
     def verify() -> tuple[Tensor, Tensor]:
         """Away from a half turn, where rounding decides the way round."""
         found, exact = ours(*inputs)[1], plain(*in_float64(inputs))[1]
-        near = exact.abs().amax(-1) if name == "torus" else exact.norm(dim=-1)
-        return found * (near < 2.5)[..., None], exact * (near < 2.5)[..., None]
+        ends = in_float64(inputs[:2])
+        angles = exact.abs().amax(-1) if name == "torus" else manifold.distance(*ends)
+        return found * (angles < 2.5)[..., None], exact * (angles < 2.5)[..., None]
 
     moved = 3 * inputs[0].nbytes + ours(*inputs)[1].nbytes + inputs[2].nbytes
     return Workload(contestants, verify, moved)

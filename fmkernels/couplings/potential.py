@@ -1,7 +1,8 @@
 """Fits the potential of semi-discrete transport from standard normal noise to weighted points.
 
 Stochastic ascent moves mass between neighbours quickly, and over long distances slowly. So it runs
-on random subsets that double in size, each starting from the one before.
+on random subsets that double in size, each starting from the one before. Newton's method solves the
+first, which for a small set is all of it.
 """
 
 import math
@@ -12,12 +13,14 @@ from torch import Tensor
 
 from fmkernels._kernels.nearest import nearest
 from fmkernels._runtime.precision import widest_dtype
+from fmkernels.couplings.balancing import balanced
 from fmkernels.noise import noise_like
 
 _NOISE_AT_ONCE = 2**24
 # In draws for each point.
 _DRAWS_IN_STEP, _DRAWS_ON_SUBSET, _DRAWS_ON_ALL = 0.5, 20, 40
-_FEWEST_IN_STEP, _FEWEST_IN_SUBSET = 64, 16
+_FEWEST_IN_STEP = 64
+_MOST_BALANCED, _FIRST_SUBSET, _MOST_SCORES = 200, 64, 2**24
 # A cell that is narrower than this, in the noise's units, has many others between it and the edge.
 _WIDE_CELL = 0.08
 # A point's spacing is its distance to the second nearest of every eighth point.
@@ -47,7 +50,7 @@ class PotentialFit:
         )
         self.points, self.wide = points[self.order], widest_dtype(points)
         self.weights = weights[self.order].to(self.wide)
-        self.potential = self.weights.new_zeros(1)  # of the first so many points
+        self.potential = self.weights[:0]  # of the first so many points
 
     def solve(self, tolerance: float, most_draws: float) -> tuple[Tensor, float]:
         """The potential, and a bound on its χ², which is above `tolerance` if the draws ran out.
@@ -57,10 +60,19 @@ class PotentialFit:
         count = len(self.points)
         if count == 1 or self.points.shape[1] == 1:
             return self._on_a_line()[self.order.argsort()], 0.0
-        for halvings in range(((count - 1) // _FEWEST_IN_SUBSET).bit_length() - 1, 0, -1):
-            self._grow(-(-count // 2**halvings))
-            self._ascend(_DRAWS_ON_SUBSET * self.slowness)
-        self._grow(count)
+        if count <= _MOST_BALANCED:
+            # On fresh draws, χ² is higher by the number of points over that of these draws.
+            self._balance(count, min((2.5 + 30 / count) / tolerance, most_draws), tolerance / 4)
+            if (bound := self._chi_square_bound(tolerance)) <= tolerance:
+                return self._solution(), bound
+            self._measure_cells()
+        else:
+            halvings = ((count - 1) // _FIRST_SUBSET).bit_length()
+            self._balance(-(-count // 2**halvings), _DRAWS_ON_SUBSET, 0.05)
+            while halvings := halvings - 1:
+                self._grow(-(-count // 2**halvings))
+                self._ascend(_DRAWS_ON_SUBSET * self.slowness)
+            self._grow(count)
         draws = min(_DRAWS_ON_ALL * math.sqrt(self.slowness), most_draws)
         self._ascend(draws)
         bound, spent, restarts = self._chi_square_bound(tolerance), draws, 0
@@ -78,7 +90,16 @@ class PotentialFit:
                 averaged = 0.4 * more
             before, bound, spent = bound, self._chi_square_bound(tolerance), spent + more
             improves = not improves or bound < before * (1 - 0.5 * more / averaged)
-        return self.potential[self.order.argsort()].to(self.points.dtype), bound
+        return self._solution(), bound
+
+    def _solution(self) -> Tensor:
+        return self.potential[self.order.argsort()].to(self.points.dtype)
+
+    def _balance(self, count: int, draws: float, goal: float) -> None:
+        self.potential, weights = self.weights.new_zeros(count), self.weights[:count]
+        noises = self._noise(min(math.ceil(draws * count), _MOST_SCORES // count))
+        scores = torch.cat([self.points[:count] @ x.T for x in noises], 1)
+        self.potential = balanced(scores, weights / weights.sum(), goal)
 
     def _noise(self, count: int) -> Iterator[Tensor]:
         dims = self.points.shape[1]
@@ -107,7 +128,10 @@ class PotentialFit:
             own = nearest(new, x, -best.to(x.dtype), None)[0]
             least = least.minimum(best[own] - torch.linalg.vecdot(x[own], new))
         self.potential = torch.cat([self.potential, least])
+        self._measure_cells()
 
+    def _measure_cells(self) -> None:
+        count = len(self.potential)
         points, few = self.points[:count], self.points[: max(count // _THINNING, 2)]
         first, lead = self._nearest(points, -0.5 * few.square().sum(1))
         squares = (points - points[first]).square().sum(1) + 2 * lead

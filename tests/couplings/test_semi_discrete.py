@@ -43,6 +43,14 @@ def test_each_datum_gets_its_share(name):
     assert found - 0.003 <= transport.chi_square <= 0.05
 
 
+@pytest.mark.parametrize("count", [2, 8, 20, 62])
+def test_a_few_points_in_tight_clusters_are_balanced_without_blur(count):
+    data = 3 * torch.randn(8, 2)[torch.randint(8, (count,))] + 0.3 * torch.randn(count, 2)
+    transport = fitted(data, max_draws=500)
+    assert transport.blur == 0
+    assert chi_square(transport.assign(torch.randn(50_000, 2)), count) < 0.05
+
+
 def test_a_tighter_tolerance_is_met():
     transport = fitted(torch.randn(100, 8), tolerance=0.005)
     assert chi_square(transport.assign(torch.randn(200_000, 8)), 100) < 0.005
