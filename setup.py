@@ -30,7 +30,10 @@ if platform.machine() == "x86_64":
 
 
 def write_build_file(ninja: Writer, module: Path) -> None:
-    """Each `kernel.cpp` is compiled once per instruction set, and other sources once."""
+    """Each `kernel.cpp` is compiled once per instruction set.
+
+    The other sources make one unit, since pybind11 takes far longer to compile than they do.
+    """
     compiler = os.environ.get("CXX", "c++")
     folders = (CSRC, pybind11.get_include(), sysconfig.get_path("include"))
     includes = shlex.join(f"-I{folder}" for folder in folders)
@@ -47,11 +50,9 @@ def write_build_file(ninja: Writer, module: Path) -> None:
         return source.relative_to(CSRC).with_suffix("")
 
     kernels = sorted(CSRC.rglob("kernel.cpp"))
-    units = [
-        (source, f"{stem(source)}.o", "")
-        for source in sorted(CSRC.rglob("*.cpp"))
-        if source not in kernels
-    ]
+    module_source = CSRC / "module.cpp"
+    others = sorted({*CSRC.rglob("*.cpp")} - {*kernels, module_source})
+    units = [(module_source, "module.o", shlex.join(f"-include{source}" for source in others))]
     units += [
         (source, f"{stem(source)}.{name}.o", f"-O3 {flags} -DFM_ISA={name}")
         for name, flags in INSTRUCTION_SETS.items()

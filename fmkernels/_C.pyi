@@ -45,7 +45,7 @@ class Buffers:
     def __init__(
         self,
         operand_bytes: Sequence[int],
-        allocators: Sequence[tuple[Callable[..., Tensor], tuple[Any, ...]]],
+        allocators: Sequence[tuple[Callable[..., Tensor] | None, tuple[Any, ...]]],
     ) -> None: ...
     def opener(self) -> Callable[..., tuple[tuple[Tensor, ...], tuple[int, ...], int]]: ...
 

@@ -1,7 +1,7 @@
 // A token for each row of logits, by the inverse of its distribution function.
 // fmkernels/_kernels/categorical/reference.py is the specification.
+#include "categorical/short_rows.h"
 #include "instruction_sets.h"
-#include "rows/logits.h"
 
 namespace fm {
 namespace {
@@ -31,30 +31,45 @@ class Drawer {
         weights_(thread_buffer<T, kRowWeights>(size_)),
         block_sums_(thread_buffer<double, kBlockSums>(size_ / kBlock)) {}
 
-  std::string run(RowCursor& at, int64_t count) {
+  // Returns the first row that cannot be drawn from, or -1.
+  int64_t run(RowCursor& at, int64_t count) {
+    const bool in_lanes = problem_.width <= kLongestShortRow && reading_ != kGreedy && !filters() &&
+                          score_ <= kConfidence;
+    ShortRows<T> waiting(in_lanes ? problem_.width : 0);
+    const auto draw_waiting = [&] {
+      return waiting.draw([&](V x, V peaks) FM_LAMBDA {
+        return reading_ == kWeights ? checked_weight(x) : weight_of((x - peaks) * rate_);
+      });
+    };
     for (; count--; at.next()) {
-      at.at<int64_t>(kToken) = at.has(kState) ? at.at<int64_t>(kState) : -1;
-      at.at<T>(kScore) = -kInfinite<T>;
-      if (at.real(kUniform) >= 0 && !draw(at)) {
-        return row_fault(at.row(), reading_ == kWeights
-                                       ? "of probabilities that are negative, not finite or all 0"
-                                       : "with NaN, +inf or no finite value that may be drawn");
+      const double uniform = at.real(kUniform);
+      int64_t& token = at.at<int64_t>(kToken) = at.has(kState) ? at.at<int64_t>(kState) : -1;
+      T& score = at.at<T>(kScore) = uniform >= 0 ? 0 : -kInfinite<T>;
+      if (!(uniform >= 0)) continue;
+      if (!in_lanes) {
+        if (!draw(at)) return at.row();
+        continue;
       }
+      prepared(at,
+               waiting.add({at.row(), &token, score_ == kConfidence ? &score : nullptr}, uniform));
+      if (const int64_t row = waiting.is_full() ? draw_waiting() : -1; row >= 0) return row;
     }
-    return {};
+    return draw_waiting();
   }
 
  private:
+  static FM_INLINE V checked_weight(V x) { return x < 0 ? splat<V>(NAN) : x; }
+  T padding() const { return reading_ == kWeights ? 0 : -kInfinite<T>; }
+  bool filters() const { return top_k_ > 0 || top_p_ < 1; }
   Row<T, T> weights() const { return {weights_, size_}; }
   bool bars() const { return barred_ >= 0 && barred_ < problem_.width; }
 
   bool draw(const RowCursor& at) {
-    const T padding = reading_ == kWeights ? 0 : -kInfinite<T>;
     const uintptr_t ahead = at.address_ahead(kLogits);
     if (at.has(kUnconditional) || bars()) {
-      weigh(prepared(at, padding), 0);
+      weigh(prepared(at, thread_buffer<T, kMixed>(size_)), 0);
     } else {
-      with_row<T, kFirstRow>(problem_, at, kLogits, padding,
+      with_row<T, kFirstRow>(problem_, at, kLogits, padding(),
                              [&](const auto& row) FM_LAMBDA { weigh(row, ahead); });
     }
     const double total = sum_blocks();
@@ -64,18 +79,16 @@ class Drawer {
 
     int64_t token = likeliest_;
     if (reading_ != kGreedy) {
-      const bool filters = top_k_ > 0 || top_p_ < 1;
-      token = invert(at.real(kUniform) * (filters ? filter(total) : total));
+      token = invert(at.real(kUniform) * (filters() ? filter(total) : total));
     }
     at.at<int64_t>(kToken) = token;
     if (score_ == kConfidence) at.at<T>(kScore) = weights_[token] / total;
-    if (score_ == kNoScore) at.at<T>(kScore) = 0;
     return true;
   }
 
   // The guided logits, without the barred token.
-  Row<T, T> prepared(const RowCursor& at, T padding) const {
-    T* mixed = thread_buffer<T, kMixed>(size_);
+  Row<T, T> prepared(const RowCursor& at, T* mixed) const {
+    const T padding = this->padding();
     const auto copy = [&](int k, T* to) {
       with_row<T, kFirstRow>(problem_, at, k, padding, [&](const auto& row) FM_LAMBDA {
         row.transform(to, [](V x) FM_LAMBDA { return x; });
@@ -99,7 +112,7 @@ class Drawer {
   template <class Stored>
   FM_INLINE void weigh(const Row<T, Stored>& row, uintptr_t ahead) {
     if (reading_ == kWeights) {
-      row.transform(weights_, [](V x) FM_LAMBDA { return x < 0 ? splat<V>(NAN) : x; });
+      row.transform(weights_, [](V x) FM_LAMBDA { return checked_weight(x); });
       return;
     }
     const T peak = row.largest(), rate = rate_;
@@ -226,11 +239,15 @@ class Drawer {
 
 std::string FM_ISA::run_categorical(const RowProblem& problem, const RowArguments& arguments) {
   const bool wide = problem.arrays[kLogits].dtype == Dtype::kFloat64;
-  return for_runs_of_rows(problem, arguments, problem.width + 64,
-                          [&](RowCursor& at, int64_t count) {
-                            return wide ? Drawer<double>(problem, arguments).run(at, count)
-                                        : Drawer<float>(problem, arguments).run(at, count);
-                          });
+  const auto run = [&](RowCursor& at, int64_t count) -> std::string {
+    const int64_t row = wide ? Drawer<double>(problem, arguments).run(at, count)
+                             : Drawer<float>(problem, arguments).run(at, count);
+    if (row < 0) return {};
+    return row_fault(row, problem.options[0] == kWeights
+                              ? "of probabilities that are negative, not finite or all 0"
+                              : "with NaN, +inf or no finite value that may be drawn");
+  };
+  return for_runs_of_rows(problem, arguments, problem.width + 32, run);
 }
 
 }  // namespace fm

@@ -17,7 +17,6 @@ namespace {
 // the buffers out of each other's cache sets.
 constexpr int kBufferSize = kMaxTile + 144;
 constexpr int kSpareBuffers = 4;
-constexpr int64_t kMostJoined = 1024;
 
 template <class T>
 alignas(64) T zeros[kMaxTile];
@@ -65,21 +64,22 @@ class Worker {
   void run(int64_t tile, int64_t end) {
     for (locate(tile); tile < end;) {
       const int64_t steps = pass_.sizes[pass_.split] - start_;
-      // With nothing staged and nothing read twice, the rest of a row can go at once.
-      const int tiles = !pass_.joins_tiles
-                            ? 1
-                            : std::min({end - tile, kMostJoined, (steps - 1) / pass_.chunk + 1});
+      const int tiles =
+          pass_.joined_tiles == 1
+              ? 1
+              : std::min<int64_t>({end - tile, pass_.joined_tiles, (steps - 1) / pass_.chunk + 1});
       count_ = std::min(int64_t{pass_.chunk} * tiles, steps) * pass_.inner;
       const int run = pass_.linear_run == kMaxTile ? count_ : pass_.linear_run;
-      if (arguments_.fresh && run && (run >= kLanes<T> || may_overrun(tile, end))) {
-        open_streams(true);
+      if (run) {
+        open_streams(run);
         bind_terms();
         apply_linear(tile, run);
       } else {
-        open_streams(false);
+        open_streams(0);
         bind_terms();
         with_formula(pass_.formula, [&](auto formula) FM_LAMBDA {
-          apply_formula<T, decltype(formula)>(pass_, tile_, count_, arguments_.fresh);
+          apply_formula<T, decltype(formula)>(pass_, tile_, count_,
+                                              arguments_.fresh_outputs == pass_.results.size());
         });
         flush_outputs(tile);
       }
@@ -128,7 +128,8 @@ class Worker {
     sample_ += ends_row && split == 1;
   }
 
-  void open_streams(bool in_place) {
+  // For linear.h if there is a `run`.
+  void open_streams(int run) {
     prefetcher_.clear();
     for (int k = 0; k < arrays_; ++k) {
       const Array& array = pass_.arrays[k];
@@ -142,8 +143,11 @@ class Worker {
         const bool past_cache = aligned && bypassing_[k];
         stream = {address(k), array.dtype, past_cache ? Writing::kPastCache : Writing::kPlain};
         if (!past_cache && pass_.draws_noise) prefetcher_.add(stream);
-      } else if (in_place && array.access == Access::kRuns) {
+      } else if (run && array.access == Access::kRuns) {
         stream = {address(k), array.dtype};
+      } else if (run && array.access == Access::kRepeats) {
+        stream = staged(buffer(k));
+        gather_for_runs(array, address(k), count_, run, buffer(k));
       } else if (array.access == Access::kUniform) {
         stream.data = nullptr;
         uniforms_[k] = with_type(array.dtype, address(k),
@@ -196,34 +200,17 @@ class Worker {
     }
   }
 
-  // Whether a vector from the tile's last run on stays inside each source, and inside what this
-  // thread has yet to write.
-  bool may_overrun(int64_t tile, int64_t end) const {
-    const int64_t runs = count_ / pass_.linear_run;
-    if (pass_.formula != Formula::kCombine || !runs || pass_.chunk * pass_.inner < 2 * kLanes<T> ||
-        tile + 2 >= end)
-      return false;
-    for (int k = 0; k < arrays_; ++k) {
-      const Array& array = pass_.arrays[k];
-      const int64_t reach =
-          (array.access == Access::kRuns ? runs * array.pitch : count_) + kLanes<T>;
-      const bool is_walked = array.access == Access::kRuns || array.access == Access::kDense;
-      if (is_walked && offsets_[k] + reach > array.span) return false;
-      if (k >= pass_.operand_count && offsets_[k] != first_element_) return false;
-    }
-    return true;
-  }
-
-  LinearForm<T> linear_form(int index, int run) const {
+  LinearForm<T> linear_form(int index, int run, size_t output) const {
     const TileForm<T>& bound = tile_.forms[index];
     LinearForm<T> form;
     form.terms = 0, form.count = count_, form.run = run, form.constant = bound.constant;
+    form.bound = bound.begin, form.has_factors = bound.plain != bound.begin;
+    form.may_overrun = output < arguments_.fresh_outputs;
     for (const Term& term : pass_.terms) {
       if (term.form != index || term.source < 0 || !streams_[term.source].data) continue;
       const Array& array = pass_.arrays[term.source];
-      form.gains[form.terms] = bound.begin[form.terms].offset;
-      form.sources[form.terms] = streams_[term.source].data;
       form.pitches[form.terms++] = array.access == Access::kRuns ? array.pitch : run;
+      form.may_overrun &= form.pitches[form.terms - 1] >= run;
     }
     return form;
   }
@@ -234,22 +221,25 @@ class Worker {
       for (int k = 0; k < outputs; ++k) {
         const Stream& output = tile_.outputs[k];
         const bool past_cache = output.writing == Writing::kPastCache && run % (2 * kLanes<T>) == 0;
-        write_linear(linear_form(pass_.results[k], run), output, past_cache);
+        write_linear(linear_form(pass_.results[k], run, k), output, past_cache);
       }
       return;
     }
     using Squares = Loss<Squared>;
-    const Squares::Notes<T> notes(tile_);
     const bool has_value = pass_.results[0] == Squares::kValue;
     char* gradient = outputs > has_value ? tile_.outputs[outputs - 1].data : nullptr;
-    double sum = 0;
-    if (!notes.varying) {
-      const LinearForm<T> form = linear_form(Squares::kResidual, run);
-      sum = notes.gains[Squares::kValue] *
-            add_squares(form, pass_.linear_dtype, gradient, notes.gains[Squares::kGradient]);
-    } else if (gradient) {  // the mask hides the whole tile
-      std::memset(gradient, 0, count_ * element_size(pass_.linear_dtype));
-    }
+    const int runs = run == count_ ? 1 : count_ / run;
+    const RunGains<T> gains{spare_, spare_ + kBufferSize, spare_ + 2 * kBufferSize};
+    const auto product = [&](std::initializer_list<int> forms, T* to) {
+      for (int i = 0; i < runs; i += kLanes<T>) store(to + i, splat<Vec<T>>(1));
+      for (int form : forms) multiply_by_runs(tile_.forms[form], runs, to);
+    };
+    product({Squares::kWeight, Squares::kScale, Squares::kMask}, gains.of_value);
+    product({Squares::kWeight, Squares::kScale, Squares::kMask, Squares::kDerivative},
+            gains.of_gradient);
+    product({Squares::kMask}, gains.mask);
+    const double sum = add_squares(linear_form(Squares::kResidual, run, outputs - 1),
+                                   pass_.linear_dtype, gradient, gains);
     if (has_value) tile_sums_[tile] = sum;
   }
 
@@ -316,7 +306,7 @@ template <class T>
 void run_tiles(const Pass& pass, const Arguments& arguments, double* tile_sums) {
   int64_t unmapped_bytes[kMaxArrays] = {};
   bool bypassing[kMaxArrays] = {};
-  for (size_t k = pass.operand_count; arguments.fresh && k < pass.arrays.size(); ++k) {
+  for (size_t k = pass.operand_count; k < pass.operand_count + arguments.fresh_outputs; ++k) {
     const int64_t bytes = pass.elements * element_size(pass.arrays[k].dtype);
     if (pass.arrays[k].access == Access::kSummed) continue;
     // The system clears new pages through the cache, so those are better written there.

@@ -12,6 +12,8 @@ namespace {
 constexpr int kWidestBlock = 64;
 // Below this length, a copy for each run loses to a plain gather.
 constexpr int kShortestRun = 4;
+// Below this length, a coefficient is better spread over its elements than taken for each run.
+constexpr int kShortestRepeat = 24;
 
 // About a usual last-level cache. What a virtual machine reports is the host's whole.
 constexpr int64_t kCachedBytes = 30 << 20;
@@ -87,7 +89,9 @@ Pass::Pass(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
   }
   outgrows_cache = bytes > kCachedBytes;
   linear_run = find_linear_run();
-  joins_tiles = linear_run == kMaxTile && results.size() == 1 && !has_sums && !draws_noise;
+  // Long streams suit the prefetcher. A second output should still find its sources in L2.
+  if (linear_run == kMaxTile && !has_sums && !draws_noise)
+    joined_tiles = results.size() == 1 ? 1024 : 8;
 }
 
 int Pass::find_linear_run() {
@@ -97,19 +101,31 @@ int Pass::find_linear_run() {
   const bool is_half = dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16;
   if (!(is_loss || formula == Formula::kCombine) || !(dtype == arithmetic || (is_half && !wide)))
     return 0;
-  int run = kMaxTile, sources[kMaxForms] = {};
+  int run = kMaxTile, repeats = kMaxTile, sources[kMaxForms] = {};
+  const auto is_coefficient = [&](int index) {
+    if (index < 0 || arrays[index].access == Access::kUniform) return true;
+    repeats = std::min(repeats, arrays[index].run);
+    return arrays[index].access == Access::kRepeats;
+  };
   for (const auto& [form, factor, source] : terms) {
-    if (factor >= 0 && arrays[factor].access != Access::kUniform) return 0;
-    if (source < 0 || arrays[source].access == Access::kUniform) continue;
-    const Array& array = arrays[source];
-    const bool has_runs =
-        array.access == Access::kRuns && array.pitch && (run == kMaxTile || run == array.run);
-    const bool is_drawn = array.dtype == Dtype::kNoise && dtype == arithmetic;
-    const bool is_read = array.dtype == dtype && (has_runs || array.access == Access::kDense);
-    if (!(is_drawn || is_read) || (is_loss && form != 0)) return 0;
-    run = has_runs ? array.run : run;
-    ++sources[form];
+    if (!is_coefficient(factor)) return 0;
+    if (is_loss && form != 0) {
+      if (!is_coefficient(source)) return 0;
+    } else if (source < 0 || arrays[source].access == Access::kUniform) {
+      if (factor >= 0 && arrays[factor].access != Access::kUniform) return 0;
+    } else {
+      const Array& array = arrays[source];
+      const bool has_runs =
+          array.access == Access::kRuns && array.pitch && (run == kMaxTile || run == array.run);
+      const bool is_drawn = array.dtype == Dtype::kNoise && dtype == arithmetic;
+      const bool is_read = array.dtype == dtype && (has_runs || array.access == Access::kDense);
+      if (!(is_drawn || is_read)) return 0;
+      run = has_runs ? array.run : run;
+      ++sources[form];
+    }
   }
+  if (repeats < (run == kMaxTile ? kShortestRepeat : run)) return 0;
+  if (run == kMaxTile) run = repeats;
   for (size_t k = 0; k < results.size(); ++k) {
     const Array& output = arrays[operand_count + k];
     const int count = sources[is_loss ? 0 : results[k]];

@@ -112,10 +112,11 @@ struct Pass {
   int64_t elements;
   int64_t group_size;  // elements in each sum
   bool tile_holds_groups;
-  // If linear.h can take the pass, the run that its sources share, or kMaxTile if they are dense.
+  // If linear.h can take the pass: the elements over which its sources are consecutive and all else
+  // is constant, or kMaxTile for a whole tile.
   int linear_run = 0;
   Dtype linear_dtype;
-  bool joins_tiles;
+  int joined_tiles = 1;  // that linear.h takes at once
 
  private:
   void choose_tile(int outer_axes);
@@ -148,7 +149,7 @@ struct Arguments {
   int64_t first_index[kMaxArrays];  // of noise
   double scalars[2 * kMaxTerms];    // offset and slope of each term
   double divisor;                   // of sums
-  bool fresh;                       // the outputs are dense and were just allocated
+  size_t fresh_outputs;  // the first so many are dense and new; others may overwrite an operand
   int threads;
 };
 

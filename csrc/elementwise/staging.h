@@ -72,6 +72,18 @@ void gather(const Array& array, char* data, int64_t left, int count, T* buffer) 
   });
 }
 
+// Of an array that repeats its values, one for every `run` elements.
+template <class T>
+void gather_for_runs(const Array& array, char* data, int count, int run, T* buffer) {
+  const int copies = array.run / run;
+  with_type(array.dtype, data, [&](const auto* from) FM_LAMBDA {
+    for_each_run(array, count, [&](int64_t start, int, int) FM_LAMBDA {
+      const T value = read(from + start);
+      for (int k = 0; k < copies; ++k) *buffer++ = value;
+    });
+  });
+}
+
 template <class T>
 void scatter(const Array& array, char* data, int count, const T* buffer) {
   with_type(array.dtype, data, [&](auto* to) FM_LAMBDA {

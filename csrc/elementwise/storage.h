@@ -79,6 +79,34 @@ FM_INLINE void write_vector(Stored* to, V value) {
   }
 }
 
+// The same two for the first `lanes` of a vector, where it is stored as T or as half a float.
+template <class T, class Stored>
+constexpr bool kHasLanes = std::is_same_v<Stored, T> || (sizeof(Stored) == 2 && sizeof(T) == 4);
+
+template <class T, class Stored>
+FM_INLINE Vec<T> read_lanes(const Stored* from, int lanes) {
+  if constexpr (std::is_same_v<Stored, Bfloat16>) {
+    return from_bfloat16(load_lanes<Shorts>(from, lanes));
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    return from_float16(load_lanes<Shorts>(from, lanes));
+  } else {
+    static_assert(std::is_same_v<Stored, T>);
+    return load_lanes<Vec<T>>(from, lanes);
+  }
+}
+
+template <class Stored, class V>
+FM_INLINE void write_lanes(Stored* to, V value, int lanes) {
+  if constexpr (std::is_same_v<Stored, Bfloat16>) {
+    store_lanes(to, to_bfloat16(value), lanes);
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    store_lanes(to, to_float16(value), lanes);
+  } else {
+    static_assert(std::is_same_v<Stored, Lane<V>>);
+    store_lanes(to, value, lanes);
+  }
+}
+
 template <bool BypassCache, class Stored, class V>
 FM_INLINE void write_vector_pair(Stored* to, V first, V second) {
   const auto put = [](void* address, auto value) FM_LAMBDA {
@@ -88,10 +116,10 @@ FM_INLINE void write_vector_pair(Stored* to, V first, V second) {
     put(to, to_bfloat16(first, second));
   } else if constexpr (std::is_same_v<Stored, Lane<V>>) {
     put(to, first);
-    put(to + kLanesOf<V>, second);
+    put(opaque(to + kLanesOf<V>), second);  // or the compiler may store in falling order
   } else {
     write_vector(to, first);
-    write_vector(to + kLanesOf<V>, second);
+    write_vector(opaque(to + kLanesOf<V>), second);
   }
 }
 

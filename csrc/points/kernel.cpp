@@ -45,13 +45,13 @@ FM_INLINE void regroup(const V* from, V* to) {
 constexpr bool is_regrouped(int dims) { return dims >= 1 && dims <= 3; }
 
 template <int Dims, class T>
-FM_INLINE void into_lanes(const T* rows, int dims, Vec<T>* to) {
+FM_INLINE void into_lanes(const T* rows, int pitch, int dims, Vec<T>* to) {
   if constexpr (is_regrouped(Dims)) {
     Vec<T> loaded[Dims];
     unrolled<Dims>([&](int d) FM_LAMBDA { loaded[d] = load<Vec<T>>(rows + d * kLanes<T>); });
     regroup<Dims, false>(loaded, to);
   } else {
-    transpose(rows, dims, kLanes<T>, dims, reinterpret_cast<T*>(to), kLanes<T>);
+    transpose(rows, pitch, kLanes<T>, dims, reinterpret_cast<T*>(to), kLanes<T>);
   }
 }
 
@@ -66,10 +66,11 @@ FM_INLINE void into_rows(const Vec<T>* from, int dims, T* rows) {
   }
 }
 
-// Each array's rows end to end, with room for a whole vector of points past `count`.
+// Each array's rows, with room for a whole vector of points past `count`.
 template <class T>
 struct Tile {
   T* rows[kArrays];
+  int pitches[kArrays];
   T offsets[2], slopes[2];  // of the two coefficients; an absent array leaves the offset
   int count, dims;
   Operation operation;
@@ -77,20 +78,14 @@ struct Tile {
   Vec<T>* lanes[3];  // for the inputs, and then the outputs
 };
 
-// Returns the first input that has a point off the manifold, or -1. Each stage is a loop of its
-// own: as one, the chain of roots and quotients is too long for the processor to overlap.
-template <class T, class Geometry>
-__attribute__((noinline)) int apply(const Tile<T> tile) {
+// Returns the first input that has a point off the manifold, or -1. `each(stage)` takes points
+// through one stage.
+template <class T, class Geometry, class Each>
+FM_INLINE int run_stages(const Tile<T>& tile, const Geometry& geometry, Each each) {
   using V = Vec<T>;
   constexpr int kDims = Geometry::kDims, kTangentDims = kDims == 9 ? 3 : kDims;
-  const Geometry geometry{tile.dims};
   const int dims = geometry.dims(), tangent_dims = geometry.tangent_dims();
   const Operation operation = tile.operation;
-  const auto each = [&](auto action) FM_LAMBDA {
-    for (int at = 0, place = 0; at < tile.count; at += kLanes<T>, place += dims) {
-      action(at, tile.lanes[0] + place, tile.lanes[1] + place, tile.lanes[2] + place);
-    }
-  };
   const auto coefficient = [&](int k, int at) FM_LAMBDA {
     const T* factors = tile.rows[kShare + k];
     return tile.offsets[k] + (factors ? tile.slopes[k] * load<V>(factors + at) : V{});
@@ -98,23 +93,28 @@ __attribute__((noinline)) int apply(const Tile<T> tile) {
   const bool takes_tangent = operation == kExp || operation == kProjectTangent;
   const bool takes_point = tile.rows[kSecond] && !takes_tangent;
 
-  for (int k = kFirst; k <= takes_point; ++k) {
+  const auto is_near = [&](int k) FM_LAMBDA {
     V farthest{};
     each([&](int at, V* x, V* y, V*) FM_LAMBDA {
       V* const point = k == kFirst ? x : y;
-      into_lanes<kDims>(tile.rows[k] + at * dims, dims, point);
+      into_lanes<kDims>(tile.rows[k] + at * tile.pitches[k], tile.pitches[k], dims, point);
       if (operation == kProject) return geometry.project(point);
       if (tile.is_normal && k == kFirst) return geometry.from_normal(point);
       const V distance = geometry.settle(point);
       farthest = max(iota<V>() < T(tile.count - at) ? distance : V{}, farthest);
     });
-    if (any_lane(farthest > T(kFarthest * kFarthest))) return k;
-  }
+    return !any_lane(farthest > T(kFarthest * kFarthest));
+  };
+  if (!is_near(kFirst)) return kFirst;
+  if (takes_point && !is_near(kSecond)) return kSecond;
   if (takes_tangent || operation == kPullBack) {
-    const T* rows = tile.rows[takes_tangent ? kSecond : kThird];
+    const int k = takes_tangent ? kSecond : kThird, pitch = tile.pitches[k];
     each([&](int at, V* x, V* u, V* v) FM_LAMBDA {
-      into_lanes<kTangentDims>(rows + at * tangent_dims, tangent_dims, takes_tangent ? u : v);
-      takes_tangent ? geometry.tangent(u, x) : geometry.tangent(v, u);
+      const auto project = [&](V* tangent, const V* point) FM_LAMBDA {
+        into_lanes<kTangentDims>(tile.rows[k] + at * pitch, pitch, tangent_dims, tangent);
+        geometry.tangent(tangent, point);
+      };
+      takes_tangent ? project(u, x) : project(v, u);
     });
   }
   if (operation == kPullBack) {
@@ -140,14 +140,36 @@ __attribute__((noinline)) int apply(const Tile<T> tile) {
   return -1;
 }
 
+// Each stage is a loop of its own: as one, the chain of roots and quotients is too long for the
+// processor to overlap.
+template <class T, class Geometry>
+__attribute__((noinline)) int apply(const Tile<T> tile) {
+  const Geometry geometry{tile.dims};
+  return run_stages(tile, geometry, [&](auto stage) FM_LAMBDA {
+    for (int at = 0, place = 0; at < tile.count; at += kLanes<T>, place += geometry.dims()) {
+      stage(at, tile.lanes[0] + place, tile.lanes[1] + place, tile.lanes[2] + place);
+    }
+  });
+}
+
+// Angles have no such chain, so they go through all stages in registers.
+template <class T, int Dims>
+__attribute__((noinline)) int apply_to_angles(const Tile<T> tile) {
+  for (int at = 0; at < tile.count; at += kLanes<T>) {
+    Vec<T> x[Dims] = {}, y[Dims] = {}, v[Dims] = {};
+    run_stages(tile, Torus<Vec<T>, Dims>{}, [&](auto stage) FM_LAMBDA { stage(at, x, y, v); });
+  }
+  return -1;
+}
+
 template <class T>
 auto function_for(Manifold manifold, int dims) {
   using V = Vec<T>;
   if (manifold == kRotations) return apply<T, Rotations<V>>;
   if (manifold == kSphere) return dims == 3 ? apply<T, Sphere<V, 3>> : apply<T, Sphere<V, 0>>;
-  return dims == 1   ? apply<T, Torus<V, 1>>
-         : dims == 2 ? apply<T, Torus<V, 2>>
-         : dims == 3 ? apply<T, Torus<V, 3>>
+  return dims == 1   ? apply_to_angles<T, 1>
+         : dims == 2 ? apply_to_angles<T, 2>
+         : dims == 3 ? apply_to_angles<T, 3>
                      : apply<T, Torus<V, 0>>;
 }
 
@@ -193,9 +215,13 @@ std::string run_tiles(const RowProblem& problem, const RowArguments& arguments, 
       const RowArray& array = problem.arrays[k];
       arrays[k] = {at.address(k), array.dtype, k < kPoint ? array.strides.back() : widths[k],
                    k < kPoint ? array.step : 1};
-      const bool in_place = is_whole && (stays_inside || widths[k] == 1) &&
-                            array.dtype == kDtypeOf<T> &&
+      const bool is_dense = (stays_inside || widths[k] == 1) &&
                             arrays[k].as_one_row(0, tile.count, widths[k], widths[k]);
+      // Long rows are turned where they lie, however far apart.
+      const bool is_long = !is_regrouped(dims) && widths[k] >= kLanes<T> && arrays[k].step == 1 &&
+                           arrays[k].row_step < (1 << 20);
+      const bool in_place = is_whole && (is_dense || is_long) && array.dtype == kDtypeOf<T>;
+      tile.pitches[k] = in_place ? arrays[k].row_step : widths[k];
       T* const own = in_place ? &at.at<T>(k) : reinterpret_cast<T*>(memory) + k * room;
       tile.rows[k] = at.has(k) ? own : nullptr;
       is_staged[k] = at.has(k) && !in_place;

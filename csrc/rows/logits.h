@@ -73,8 +73,14 @@ FM_INLINE auto with_row(const RowProblem& problem, const RowCursor& at, int k, T
   const T* data = reinterpret_cast<const T*>(at.address(k));
   if (step != 1 || size < kLanes<T> || !streams_directly<T>(at.dtype(k))) {
     T* copy = thread_buffer<T, Purpose>(size);
-    store(copy, splat<Vec<T>>(padding));
     with_type(at.dtype(k), at.address(k), [&](const auto* from) FM_LAMBDA {
+      const Vec<T> rest = splat<Vec<T>>(padding);
+      if constexpr (kHasLanes<T, std::decay_t<decltype(*from)>>) {
+        if (step == 1) {
+          return store(copy, iota<Vec<T>>() < T(size) ? read_lanes<T>(from, size) : rest);
+        }
+      }
+      store(copy, rest);
       for (int64_t i = 0; i < size; ++i) copy[i] = read(from + i * step);
     });
     data = copy;

@@ -78,13 +78,16 @@ FM_INLINE void transpose(const T* from, int from_pitch, T* to, int to_pitch) {
   unrolled<kSide>([&](int i) FM_LAMBDA { store(to + i * to_pitch, rows[i]); });
 }
 
-// Both sizes are taken up to a multiple of kLanes. What that adds to a row of `to` may run into the
-// next rows, which are written later.
+// A size below kLanes is taken up to that. What this adds to a row of `to` runs into the next rows,
+// which are written later. Of a larger size, the last square overlaps its neighbour.
 template <class T>
 __attribute__((noinline)) void transpose(const T* from, int from_pitch, int rows, int columns,
                                          T* to, int to_pitch) {
-  for (int row = (rows - 1) / kLanes<T> * kLanes<T>; row >= 0; row -= kLanes<T>) {
-    for (int column = 0; column < columns; column += kLanes<T>) {
+  const int last_row = std::max(rows - kLanes<T>, 0),
+            last_column = std::max(columns - kLanes<T>, 0);
+  for (int next_row = 0; next_row < rows; next_row += kLanes<T>) {
+    for (int next_column = 0; next_column < columns; next_column += kLanes<T>) {
+      const int row = std::min(next_row, last_row), column = std::min(next_column, last_column);
       transpose(from + row * from_pitch + column, from_pitch, to + column * to_pitch + row,
                 to_pitch);
     }

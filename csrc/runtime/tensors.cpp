@@ -71,7 +71,9 @@ py::tuple Buffers::open(PyObject* const* operands, size_t count, char** addresse
   for (size_t k = 0; k < allocators.size(); ++k, ++addresses) {
     const auto& [allocate, arguments] = allocators[k];
     PyObject* output =
-        checked(PyObject_Call(allocate.ptr(), arguments.ptr(), nullptr)).release().ptr();
+        allocate.is_none()
+            ? Py_NewRef(operands[arguments[0].cast<size_t>()])
+            : checked(PyObject_Call(allocate.ptr(), arguments.ptr(), nullptr)).release().ptr();
     PyTuple_SET_ITEM(outputs.ptr(), k, output);
     *addresses = address_of(output);
   }

@@ -23,9 +23,16 @@ bool requires_grad(PyObject* tensor);
 // The memory of a launch: that of its operands, and new tensors for its outputs.
 struct Buffers {
   std::vector<int64_t> operand_bytes;  // from the first element to past the last; 0 if unread
-  std::vector<std::pair<py::object, py::tuple>> allocators;  // a function and its arguments
+  // A function and its arguments; or None, and the place of an operand that becomes the output.
+  std::vector<std::pair<py::object, py::tuple>> allocators;
 
   size_t size() const { return operand_bytes.size() + allocators.size(); }
+  bool overwrites() const {
+    for (const auto& [allocate, arguments] : allocators) {
+      if (allocate.is_none()) return true;
+    }
+    return false;
+  }
   // Returns the outputs, and writes the address of each operand and then of each output.
   py::tuple open(PyObject* const* operands, size_t count, char** addresses) const;
 };

@@ -78,6 +78,32 @@ FM_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// The first `lanes` of a vector, of which there is at least one. No other memory is touched.
+template <class V>
+FM_INLINE V load_lanes(const void* from, int lanes) {
+#if defined(__AVX512F__)
+  const __mmask16 mask = (1u << lanes) - 1;
+  if constexpr (sizeof(Lane<V>) == 8) return (V)_mm512_maskz_loadu_pd(mask, from);
+  if constexpr (sizeof(Lane<V>) == 4) return (V)_mm512_maskz_loadu_ps(mask, from);
+  if constexpr (sizeof(Lane<V>) == 2) return (V)_mm256_maskz_loadu_epi16(mask, from);
+#endif
+  V value{};
+  std::memcpy(&value, from, lanes * sizeof(Lane<V>));
+  return value;
+}
+
+template <class V>
+FM_INLINE void store_lanes(void* to, V value, int lanes) {
+  if (lanes == kLanesOf<V>) return store(to, value);
+#if defined(__AVX512F__)
+  const __mmask16 mask = (1u << lanes) - 1;
+  if constexpr (sizeof(Lane<V>) == 8) return _mm512_mask_storeu_pd(to, mask, (__m512d)value);
+  if constexpr (sizeof(Lane<V>) == 4) return _mm512_mask_storeu_ps(to, mask, (__m512)value);
+  if constexpr (sizeof(Lane<V>) == 2) return _mm256_mask_storeu_epi16(to, mask, (__m256i)value);
+#endif
+  std::memcpy(to, &value, lanes * sizeof(Lane<V>));
+}
+
 // The same value, from which the compiler can compute nothing ahead of this point. GCC would
 // otherwise do the work of every dtype's branch before the choice among them, and spill it.
 template <class V>

@@ -50,87 +50,114 @@ class Targets {
   const double spare_;
 };
 
-// For a float, the plain functions in double are as exact as these two, and twice as fast.
-FM_INLINE double precise_expm1(double x) { return std::expm1(x); }
-FM_INLINE double precise_expm1(float x) {
-  return x > -1e-5f ? x + 0.5 * x * x : std::exp(double{x}) - 1;
-}
-FM_INLINE double precise_log1p(double x) { return std::log1p(x); }
-FM_INLINE double precise_log1p(float x) { return x < 1e-5f ? x - 0.5 * x * x : std::log(1.0 + x); }
+// Rows go in groups, whose logarithms and exponentials are taken by the vector. On a short row,
+// those would otherwise be most of the work.
+constexpr int kGroup = 32;
+using Doubles = Vec<double>;
 
-// False if the row has no finite logit.
+FM_INLINE Doubles log1p(Doubles x) {
+  const Doubles sum = opaque(1 + x);
+  return sum == 1 ? x : VectorMath::log(sum) * x / (sum - 1);
+}
+
+// The data's own weight is left out of the sum, where it would swamp the rest as it nears 1.
 template <class T, class Stored>
-FM_INLINE bool score(const Row<T, Stored>& row, const Target& target, const RowCursor& at) {
+FM_INLINE T weight_of_others(const Row<T, Stored>& row, int64_t data, T peak, uintptr_t ahead) {
   using V = Vec<T>;
-  const T peak = row.largest();
-  // The data's own weight is left out of the sum, where it would swamp the rest as it nears 1.
-  const T others = row.sum(
-      -kInfinite<T>,
-      [&](int64_t i, V x) FM_LAMBDA {
-        const V weight = weight_of((x - peak) * T(kLog2E));
-        if (__builtin_expect(uint64_t(target.data - i) >= kLanes<T>, true)) return weight;
-        return iota<V>() == T(target.data - i) ? V{} : weight;
-      },
-      at.address_ahead(kLogits));
-  const T own = row[target.data] - peak;
-  const T log_total = own == 0 ? precise_log1p(others) : std::log(others + std::exp(own));
-  T loss = target.of_data ? log_total - own : 0;
-  if (target.of_state) {
-    const T log_state = row[target.state] - peak - log_total;
-    loss -= target.of_data ? std::exp(log_state) : precise_expm1(log_state);
-  }
-  at.at<T>(kLoss) = loss < 0 ? 0 : loss;
-  at.at<T>(kPeak) = peak;
-  at.at<T>(kLogTotal) = log_total;
-  bool has_finite = std::isfinite(log_total) && std::isfinite(peak);
-  for (int64_t i = 0; i < row.size && !has_finite; ++i) has_finite = std::isfinite(row[i]);
-  return has_finite;
+  const V lane = iota<V>();
+  const auto weight = [&](int64_t i, V x) FM_LAMBDA {
+    const V own = weight_of((x - peak) * T(kLog2E));
+    const bool holds_data = uint64_t(data - i) < kLanes<T>;
+    // In a short row, a branch would be missed every time.
+    if (row.size > 16 * kLanes<T> && __builtin_expect(!holds_data, true)) return own;
+    return lane == T(data - i) ? V{} : own;
+  };
+  return row.sum(-kInfinite<T>, weight, ahead);
 }
 
 template <class T>
-std::string score_rows(const RowProblem& problem, const Targets& targets, RowCursor& at,
-                       int64_t count) {
-  for (Target target; count--; at.next()) {
+std::string score_group(const RowProblem& problem, const Targets& targets, RowCursor& at,
+                        int count) {
+  // The two logits are less their row's peak. The two flags are 0 or 1.
+  double others[kGroup] = {}, data[kGroup] = {}, state[kGroup] = {};
+  double of_data[kGroup] = {}, of_state[kGroup] = {};
+  T *const losses = &at.at<T>(kLoss), *const log_totals = &at.at<T>(kLogTotal);
+  Target target;
+  for (int k = 0; k < count; ++k, at.next()) {
     if (!targets.read(at, target)) return targets.fault(target);
-    at.at<T>(kLoss) = at.at<T>(kPeak) = at.at<T>(kLogTotal) = 0;
-    const auto action = [&](const auto& row) FM_LAMBDA { return score(row, target, at); };
-    if (target.counts() && !with_row<T, 0>(problem, at, kLogits, -kInfinite<T>, action)) {
+    T& peak = at.at<T>(kPeak) = 0;
+    const auto has_finite = [&](const auto& row) FM_LAMBDA {
+      peak = row.largest();
+      others[k] = weight_of_others(row, target.data, peak, at.address_ahead(kLogits));
+      data[k] = row[target.data] - peak;
+      state[k] = row[target.of_state ? target.state : target.data] - peak;
+      bool found = std::isfinite(peak);
+      for (int64_t i = 0; i < row.size && !found; ++i) found = std::isfinite(row[i]);
+      return found;
+    };
+    of_data[k] = target.of_data, of_state[k] = target.of_state;
+    if (target.counts() && !with_row<T, 0>(problem, at, kLogits, -kInfinite<T>, has_finite)) {
       return row_fault(at.row(), "with no finite value");
     }
   }
+  for (int k = 0; k < count; k += kLanes<double>) {
+    const auto get = [k](const double* values) FM_LAMBDA { return load<Doubles>(values + k); };
+    const Doubles log_total = log1p(get(others) + VectorMath::expm1(get(data)));
+    const Doubles log_state = get(state) - log_total;
+    const Doubles change =
+        get(of_data) != 0 ? VectorMath::exp(log_state) : VectorMath::expm1(log_state);
+    const Doubles loss = (get(of_data) != 0 ? log_total - get(data) : Doubles{}) -
+                         (get(of_state) != 0 ? change : Doubles{});
+    store(others + k, log_total);
+    store(data + k, loss < 0 ? Doubles{} : loss);
+  }
+  std::copy_n(others, count, log_totals);
+  std::copy_n(data, count, losses);
   return {};
 }
 
+// `shortfall` is p(data) - 1, and `of_state` is p(state) where that counts.
 template <class T, class Stored, class To>
 FM_INLINE void differentiate(const Row<T, Stored>& row, const Target& target, const RowCursor& at,
-                             To* to, int64_t size) {
-  const T upstream = at.real(kLoss), peak = at.at<T>(kPeak), log_total = at.at<T>(kLogTotal);
-  const T log_data = row[target.data] - peak - log_total;
-  const T of_state = target.of_state ? std::exp(row[target.state] - peak - log_total) : 0;
-  const T gain = upstream * (target.of_data + of_state), shift = log_total * T(kLog2E);
+                             T shortfall, T of_state, To* to, int64_t size) {
+  const T upstream = at.real(kLoss), peak = at.at<T>(kPeak);
+  const T gain = upstream * (target.of_data + of_state), shift = at.at<T>(kLogTotal) * T(kLog2E);
   const auto slope = [&](Vec<T> x)
                          FM_LAMBDA { return gain * weight_of((x - peak) * T(kLog2E) - shift); };
   if (size == row.size) {
     row.transform(to, slope, at.address_ahead(kLogits));
   } else {
-    const Vec<T> slopes = slope(row.vector(0));
-    for (int i = 0; i < size; ++i) write(to + i, slopes[i]);
+    write_lanes(to, slope(row.vector(0)), size);
   }
   // These two are differences, which are taken here in forms that do not cancel.
-  const T shortfall = precise_expm1(log_data);
   if (!target.of_data) return write(to + target.data, gain * shortfall);
   write(to + target.data, upstream * (shortfall + of_state * (shortfall + 1)));
   if (target.of_state) write(to + target.state, upstream * of_state * of_state);
 }
 
 template <class T, class To>
-std::string differentiate_rows(const RowProblem& problem, const Targets& targets, RowCursor& at,
-                               int64_t count) {
-  const int64_t size = problem.width;
-  for (Target target; count--; at.next()) {
-    if (!targets.read(at, target)) return targets.fault(target);
+std::string differentiate_group(const RowProblem& problem, const Targets& targets, RowCursor& at,
+                                int count) {
+  const int64_t size = problem.width, step = problem.arrays[kLogits].step;
+  Target own[kGroup];
+  double data[kGroup] = {}, state[kGroup] = {};
+  RowCursor ahead = at;
+  for (int k = 0; k < count; ++k, ahead.next()) {
+    if (!targets.read(ahead, own[k])) return targets.fault(own[k]);
+    const auto log_probability = [&](int64_t token) FM_LAMBDA {
+      const T logit = read(&ahead.at<To>(kLogits) + token * step);
+      return logit - ahead.at<T>(kPeak) - ahead.at<T>(kLogTotal);
+    };
+    if (own[k].counts()) data[k] = log_probability(own[k].data);
+    state[k] = own[k].of_state ? log_probability(own[k].state) : -kInfinite<T>;
+  }
+  for (int k = 0; k < count; k += kLanes<double>) {
+    store(data + k, VectorMath::expm1(load<Doubles>(data + k)));
+    store(state + k, VectorMath::exp(load<Doubles>(state + k)));
+  }
+  for (int k = 0; k < count; ++k, at.next()) {
     To* to = &at.at<To>(kGradient);
-    if (!target.counts()) {
+    if (!own[k].counts()) {
       std::memset(to, 0, size * sizeof *to);
       continue;
     }
@@ -138,39 +165,46 @@ std::string differentiate_rows(const RowProblem& problem, const Targets& targets
       using Stored = std::decay_t<decltype(*row.data)>;
       // The gradient has the logits' dtype, so no other pair occurs.
       if constexpr (std::is_same_v<Stored, To> || std::is_same_v<Stored, T>) {
-        differentiate(row, target, at, to, size);
+        differentiate(row, own[k], at, T(data[k]), T(state[k]), to, size);
       }
     });
   }
   return {};
 }
 
-// What a row costs besides its elements, in elements.
-constexpr int64_t kRowCost = 64;
+template <class Run>
+std::string for_groups(const RowProblem& problem, const RowArguments& arguments, Run run) {
+  constexpr int64_t kRowCost = 32;  // besides its elements, in elements
+  const Targets targets(problem, arguments);
+  return for_runs_of_rows(problem, arguments, problem.width + kRowCost,
+                          [&](RowCursor& at, int64_t count) {
+                            std::string fault;
+                            for (; count > 0 && fault.empty(); count -= kGroup) {
+                              fault = run(problem, targets, at, std::min<int64_t>(count, kGroup));
+                            }
+                            return fault;
+                          });
+}
 
 }  // namespace
 
 std::string FM_ISA::run_token_loss(const RowProblem& problem, const RowArguments& arguments) {
-  const Targets targets(problem, arguments);
   const auto run =
-      problem.arrays[kLogits].dtype == Dtype::kFloat64 ? score_rows<double> : score_rows<float>;
-  return for_runs_of_rows(problem, arguments, problem.width + kRowCost,
-                          [&](RowCursor& at, int64_t n) { return run(problem, targets, at, n); });
+      problem.arrays[kLogits].dtype == Dtype::kFloat64 ? score_group<double> : score_group<float>;
+  return for_groups(problem, arguments, run);
 }
 
 std::string FM_ISA::run_token_gradient(const RowProblem& problem, const RowArguments& arguments) {
-  const Targets targets(problem, arguments);
   const Dtype dtype = problem.arrays[kGradient].dtype;
-  const auto run = dtype == Dtype::kFloat64    ? differentiate_rows<double, double>
-                   : dtype == Dtype::kBfloat16 ? differentiate_rows<float, Bfloat16>
-                   : dtype == Dtype::kFloat16  ? differentiate_rows<float, Float16>
-                                               : differentiate_rows<float, float>;
+  const auto run = dtype == Dtype::kFloat64    ? differentiate_group<double, double>
+                   : dtype == Dtype::kBfloat16 ? differentiate_group<float, Bfloat16>
+                   : dtype == Dtype::kFloat16  ? differentiate_group<float, Float16>
+                                               : differentiate_group<float, float>;
   if (arguments.data[kGradient] != arguments.data[kLogits]) {
     advise_fresh_pages(arguments.data[kGradient],
                        problem.rows * problem.width * element_size(dtype));
   }
-  return for_runs_of_rows(problem, arguments, problem.width + kRowCost,
-                          [&](RowCursor& at, int64_t n) { return run(problem, targets, at, n); });
+  return for_groups(problem, arguments, run);
 }
 
 }  // namespace fm

@@ -40,6 +40,7 @@ class Pass(NamedTuple):
     divisor: float = 1.0
     stored: Sequence[Stored] = ()
     frugal: bool = False
+    spent: Tensor | None = None
 
 
 def lower(work: Pass) -> Lowered:
@@ -74,6 +75,8 @@ def lower(work: Pass) -> Lowered:
             for value, item in zip(stored, work.stored)
         ),
         work.frugal,
+        # Only a plan may write over it: a graph or a compiler could still hold it.
+        values.place(work.spent) if is_recording() and not torch.is_grad_enabled() else ABSENT,
     )
     numbers += [work.divisor, *values.first_indices, *values.constants]
     return Lowered(program, tuple(numbers), values.operands)

@@ -92,6 +92,7 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...] = ()
     value_outputs: tuple[ValueOutput, ...] = ()  # they follow the outputs
     frugal: bool = False  # hold nothing of the lead's size for the backward pass
+    spent: int = ABSENT  # an operand that nothing reads afterwards, for the last output's memory
 
     @property
     def divisor_place(self) -> int:

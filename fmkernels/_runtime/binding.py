@@ -1,7 +1,7 @@
 """Turns a call into a launch for tensors with its operands' layouts."""
 
 import importlib
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,11 +64,22 @@ def _bind(call: Call, outputs: list[Tensor]) -> Launch:
 
 
 def buffers(
-    operands: Sequence[Tensor], outputs: Sequence[Tensor], used: Container[int]
+    operands: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    used: Container[int],
+    reused: Mapping[int, int] = {},
 ) -> _C.Buffers:
-    """For a launcher: bounds checks on the `used` operands, and allocators of new outputs."""
+    """For a launcher: bounds checks on the `used` operands, and allocators of new outputs.
+
+    `reused` gives, by the place of an output, that of the operand that becomes it.
+    """
     spans = [span_in_bytes(x) if k in used else 0 for k, x in enumerate(operands)]
-    return _C.Buffers(spans, [allocator(x) for x in outputs if x is not operands[0]])
+    allocators = [
+        (None, (reused[k],)) if k in reused else allocator(x)
+        for k, x in enumerate(outputs)
+        if x is not operands[0]
+    ]
+    return _C.Buffers(spans, allocators)
 
 
 def span_in_bytes(tensor: Tensor) -> int:

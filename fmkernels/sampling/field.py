@@ -165,10 +165,12 @@ class Field:
         exact: bool,
         saved: Form | None = None,
         carried: Sequence[Coefficient] = (),
+        spent: Tensor | None = None,
     ) -> tuple[State, Tensor | None, tuple[Any, ...]]:
         """One pass: a new state, and `saved` and `carried` at full precision for later passes.
 
-        Unless `exact` is set, a half-precision state is only written in half precision.
+        Unless `exact` is set, a half-precision state is only written in half precision. The last
+        result may overwrite `spent`, which no model has seen and nothing will read.
         """
         exact = exact and self.dtype is not self.exact_dtype
         outputs: list[Written] = [
@@ -178,7 +180,7 @@ class Field:
             outputs.append((saved, self.exact_dtype))
         dtype = widest_dtype(lead)
         stored = [Stored(c, dtype, c.factor.shape) for c in carried if isinstance(c, Affine)]
-        tensors = list(evaluate(combination(lead, outputs, stored)))
+        tensors = list(evaluate(combination(lead, outputs, stored)._replace(spent=spent)))
         values = [tensors.pop() if isinstance(c, Affine) else c for c in carried[::-1]]
         state = tensors[1] if exact else tensors[0], tensors[0]
         return state, None if saved is None else tensors[-1], tuple(values[::-1])

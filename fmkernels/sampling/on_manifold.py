@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fmkernels._forms import coefficients as cf
 from fmkernels._forms.coefficients import Coefficient, Form
-from fmkernels._kernels.elementwise import combine
+from fmkernels._kernels.elementwise import combination, combine, evaluate
 from fmkernels._runtime.plans import planned
 from fmkernels._runtime.recorder import record_type
 from fmkernels.checks import check_choice, check_data_like
@@ -88,11 +88,13 @@ class TangentField(ManifoldField):
         exact: bool,
         saved: Form | None = None,
         carried: Sequence[Coefficient] = (),
+        spent: Tensor | None = None,
     ) -> tuple[State, Tensor | None, tuple[Any, ...]]:
         (share, tangent), kept = form[0], None
         assert isinstance(tangent, Tensor)
         if saved is not None:
-            kept = combine(tangent, (saved, self.exact_dtype))[0]
+            work = combination(tangent, [(saved, self.exact_dtype)])
+            (kept,) = evaluate(work._replace(spent=spent))
         if len(form) > 1:
             share, tangent = 1.0, self._summed(form)
         return self.state(self.manifold._stepped(lead, tangent, share)), kept, ()
@@ -124,6 +126,7 @@ class EmbeddedField(ManifoldField):
         exact: bool,
         saved: Form | None = None,
         carried: Sequence[Coefficient] = (),
+        spent: Tensor | None = None,
     ) -> tuple[State, Tensor | None, tuple[Any, ...]]:
         forms = [form] if saved is None else [form, saved]
         moved, *kept = combine(lead, *[(own, self.exact_dtype) for own in forms])

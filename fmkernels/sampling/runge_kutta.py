@@ -94,10 +94,20 @@ class RungeKutta:
             slope = field.drift(prediction, variances[stage], size)
             mean = sum(weight * part for weight, part in zip(tableau.rows[-1], variances))
             kick = step.kick(cf.floored_sqrt(mean * cf.absolute(size)))
-        finished = stage == stages - 1
         sums = Sums(tableau, first_state, size, kick, saved, field.origin(first_state))
-        state, saved = sums.write(field, slope, not step.last if finished else field.uses_schedule)
-        return state, () if finished else (first_state, *saved), finished
+        if stage == stages - 1:
+            # A half-precision model never sees the exact state. Samples that rest keep theirs.
+            hidden = first_state.dtype is not field.dtype and step.moving is None
+            ended = [y for y in (*saved, first_state if hidden else None) if y is not None]
+            state = field.write(
+                first_state,
+                sums.row(stage, slope),
+                not step.last,
+                spent=ended[0] if ended else None,
+            )[0]
+            return state, (), True
+        state, saved = sums.write(field, slope, field.uses_schedule, overwrites=True)
+        return state, (first_state, *saved), False
 
     def _tableau(self, field: Field, step: Step, x: Tensor) -> Tableau:
         if self.at_pole is None:
@@ -161,15 +171,19 @@ class Sums:
             cf.plus((), self.size * tableau.rows[row][len(self.saved)], slope), 1.0, form
         )
 
-    def write(self, field: Field, slope: Form, exact: bool) -> tuple[State, list[Tensor | None]]:
-        """The next stage's state, and what is saved from then on."""
+    def write(
+        self, field: Field, slope: Form, exact: bool, overwrites: bool = False
+    ) -> tuple[State, list[Tensor | None]]:
+        """The next stage's state, and what is saved from then on.
+
+        A running sum takes the place of the one before it, and if it `overwrites` its memory too.
+        """
         stage = len(self.saved)
         users = self.tableau.users(stage)
         wanted = self.row(users[0], slope) if len(users) == 1 else slope if users else None
-        state, new, _ = field.write(self.x, self.row(stage, slope), exact, wanted)
-        # A running sum takes the place of the one before it.
-        kept = [
-            None if len(users) == 1 and self.tableau.users(k) == users else saved
-            for k, saved in enumerate(self.saved)
-        ]
+        kept, spent = list(self.saved), None
+        for k, saved in enumerate(self.saved):
+            if len(users) == 1 and self.tableau.users(k) == users and saved is not None:
+                kept[k], spent = None, saved if overwrites else None
+        state, new, _ = field.write(self.x, self.row(stage, slope), exact, wanted, spent=spent)
         return state, [*kept, new]

@@ -1,0 +1,78 @@
+// Draws from a vector of short rows at once, with one in each lane. Alone, such a row is a chain of
+// sums across lanes, each of which waits for the one before.
+#pragma once
+
+#include "rows/logits.h"
+#include "rows/matrices.h"
+
+namespace fm {
+namespace {
+
+constexpr int kLongestShortRow = 128;
+
+template <class T>
+class ShortRows {
+ public:
+  using V = Vec<T>;
+  using Doubles = Vec<double>;
+
+  // Of one row: its place in the call, and where its results go.
+  struct Request {
+    int64_t row;
+    int64_t* token;
+    T* confidence;  // or null
+  };
+
+  explicit ShortRows(int width) : width_(width), pitch_(rounded_up(width, kLanes<T>)) {}
+
+  bool is_full() const { return count_ == kLanes<T>; }
+
+  // Returns where the row's values go.
+  T* add(const Request& request, double uniform) {
+    requests_[count_] = request;
+    uniforms_[count_] = uniform;
+    return rows_ + count_++ * pitch_;
+  }
+
+  // `weigh(values, peaks)` gives weights. Returns the first row that cannot be drawn from, or -1.
+  template <class Weigh>
+  FM_INLINE int64_t draw(Weigh weigh) {
+    const int count = std::exchange(count_, 0);
+    if (!count) return -1;
+    std::fill(rows_ + count * pitch_, rows_ + kLanes<T> * pitch_, 0);
+    V columns[kLongestShortRow], peaks = splat<V>(-kInfinite<T>);
+    T* const weights = reinterpret_cast<T*>(columns);
+    transpose(rows_, pitch_, kLanes<T>, width_, weights, kLanes<T>);
+    for (int k = 0; k < width_; ++k) peaks = max(columns[k], peaks);
+    for (int k = 0; k < width_; ++k) columns[k] = weigh(columns[k], peaks);
+
+    for (int first = 0; first < count; first += kLanes<double>) {
+      const auto column = [&](int k) FM_LAMBDA {
+        return load_as_doubles(weights + k * kLanes<T> + first);
+      };
+      Doubles total{}, before{}, tokens{};
+      for (int k = 0; k < width_; ++k) total += column(k);
+      const Doubles mass = load<Doubles>(uniforms_ + first) * total;
+      for (int k = 0; k < width_; before += column(k++)) {
+        tokens = (before <= mass) & (column(k) > 0) ? splat<Doubles>(k) : tokens;
+      }
+      for (int lane = 0; lane < std::min(kLanes<double>, count - first); ++lane) {
+        const auto [row, token, confidence] = requests_[first + lane];
+        if (!(total[lane] > 0 && total[lane] < kInfinite<T>)) return row;
+        *token = tokens[lane];
+        if (confidence) *confidence = weights[*token * kLanes<T> + first + lane] / total[lane];
+      }
+    }
+    return -1;
+  }
+
+ private:
+  const int width_, pitch_;
+  int count_ = 0;
+  Request requests_[kLanes<T>];
+  double uniforms_[kLanes<T>] = {};
+  alignas(64) T rows_[kLanes<T> * kLongestShortRow];
+};
+
+}  // namespace
+}  // namespace fm
