@@ -17,7 +17,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 CSRC = Path(__file__).resolve().parent / "csrc"
-FLAGS = "-std=c++17 -O2 -fPIC -fopenmp -fvisibility=hidden -fno-math-errno"
+FLAGS = "-std=c++17 -O2 -DNDEBUG -fPIC -fopenmp -fvisibility=hidden -fno-math-errno"
 WARNINGS = "-Wall -Wno-psabi -Wno-parentheses"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512"

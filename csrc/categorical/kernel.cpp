@@ -89,15 +89,10 @@ class Drawer {
   // The guided logits, without the barred token.
   Row<T, T> prepared(const RowCursor& at, T* mixed) const {
     const T padding = this->padding();
-    const auto copy = [&](int k, T* to) {
-      with_row<T, kFirstRow>(problem_, at, k, padding, [&](const auto& row) FM_LAMBDA {
-        row.transform(to, [](V x) FM_LAMBDA { return x; });
-      });
-    };
-    copy(kLogits, mixed);
+    copy_row<T, kFirstRow>(problem_, at, kLogits, padding, mixed);
     if (at.has(kUnconditional)) {
       T* second = thread_buffer<T, kSecondRow>(size_);
-      copy(kUnconditional, second);
+      copy_row<T, kFirstRow>(problem_, at, kUnconditional, padding, second);
       const T excess = at.real(kScale) - 1;
       for (int64_t i = 0; i < size_; i += kLanes<T>) {
         const V x = load<V>(mixed + i), other = load<V>(second + i);

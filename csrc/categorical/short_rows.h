@@ -1,14 +1,10 @@
-// Draws from a vector of short rows at once, with one in each lane. Alone, such a row is a chain of
-// sums across lanes, each of which waits for the one before.
+// Draws from a vector of short rows at once.
 #pragma once
 
-#include "rows/logits.h"
-#include "rows/matrices.h"
+#include "rows/lanes.h"
 
 namespace fm {
 namespace {
-
-constexpr int kLongestShortRow = 128;
 
 template <class T>
 class ShortRows {
@@ -23,7 +19,7 @@ class ShortRows {
     T* confidence;  // or null
   };
 
-  explicit ShortRows(int width) : width_(width), pitch_(rounded_up(width, kLanes<T>)) {}
+  explicit ShortRows(int width) : lanes_(width) {}
 
   bool is_full() const { return count_ == kLanes<T>; }
 
@@ -31,7 +27,7 @@ class ShortRows {
   T* add(const Request& request, double uniform) {
     requests_[count_] = request;
     uniforms_[count_] = uniform;
-    return rows_ + count_++ * pitch_;
+    return lanes_.row(count_++);
   }
 
   // `weigh(values, peaks)` gives weights. Returns the first row that cannot be drawn from, or -1.
@@ -39,21 +35,19 @@ class ShortRows {
   FM_INLINE int64_t draw(Weigh weigh) {
     const int count = std::exchange(count_, 0);
     if (!count) return -1;
-    std::fill(rows_ + count * pitch_, rows_ + kLanes<T> * pitch_, 0);
-    V columns[kLongestShortRow], peaks = splat<V>(-kInfinite<T>);
-    T* const weights = reinterpret_cast<T*>(columns);
-    transpose(rows_, pitch_, kLanes<T>, width_, weights, kLanes<T>);
-    for (int k = 0; k < width_; ++k) peaks = max(columns[k], peaks);
-    for (int k = 0; k < width_; ++k) columns[k] = weigh(columns[k], peaks);
+    const V peaks = lanes_.turn(count);
+    const int width = lanes_.width;
+    for (int k = 0; k < width; ++k) lanes_.columns[k] = weigh(lanes_.columns[k], peaks);
+    const T* const weights = reinterpret_cast<const T*>(lanes_.columns);
 
     for (int first = 0; first < count; first += kLanes<double>) {
       const auto column = [&](int k) FM_LAMBDA {
         return load_as_doubles(weights + k * kLanes<T> + first);
       };
       Doubles total{}, before{}, tokens{};
-      for (int k = 0; k < width_; ++k) total += column(k);
+      for (int k = 0; k < width; ++k) total += column(k);
       const Doubles mass = load<Doubles>(uniforms_ + first) * total;
-      for (int k = 0; k < width_; before += column(k++)) {
+      for (int k = 0; k < width; before += column(k++)) {
         tokens = (before <= mass) & (column(k) > 0) ? splat<Doubles>(k) : tokens;
       }
       for (int lane = 0; lane < std::min(kLanes<double>, count - first); ++lane) {
@@ -67,11 +61,10 @@ class ShortRows {
   }
 
  private:
-  const int width_, pitch_;
+  RowsInLanes<T> lanes_;
   int count_ = 0;
   Request requests_[kLanes<T>];
   double uniforms_[kLanes<T>] = {};
-  alignas(64) T rows_[kLanes<T> * kLongestShortRow];
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ enum Operation { kSettle, kProject, kExp, kLog, kProjectTangent, kPath, kPullBac
 enum Source { kGiven, kNormal, kSeed };
 enum Option { kManifold, kOperation, kSource, kNames };
 
-constexpr int kElementsPerTile = 768;
+constexpr int kElementsPerTile = 768, kMostPrefetchedDims = 256;
 constexpr double kFarthest = 0.1;
 
 // Of `Dims` vectors that hold rows end to end, one coordinate; or the reverse. Each step takes the
@@ -44,6 +44,19 @@ FM_INLINE void regroup(const V* from, V* to) {
 // Rows of so few coordinates are read and written without passing their ends.
 constexpr bool is_regrouped(int dims) { return dims >= 1 && dims <= 3; }
 
+// A transpose reads across rows, which the processor's own prefetcher follows only if they are
+// long.
+template <class T>
+FM_INLINE void fetch_next_rows(const T* rows, int pitch, int dims) {
+  if (dims < kLanes<T> || dims > kMostPrefetchedDims) return;
+  for (int row = kLanes<T>; row < 2 * kLanes<T>; ++row) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(rows) + sizeof(T) * row * pitch;
+    for (size_t byte = 0; byte < dims * sizeof(T); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(start + byte));
+    }
+  }
+}
+
 template <int Dims, class T>
 FM_INLINE void into_lanes(const T* rows, int pitch, int dims, Vec<T>* to) {
   if constexpr (is_regrouped(Dims)) {
@@ -51,6 +64,7 @@ FM_INLINE void into_lanes(const T* rows, int pitch, int dims, Vec<T>* to) {
     unrolled<Dims>([&](int d) FM_LAMBDA { loaded[d] = load<Vec<T>>(rows + d * kLanes<T>); });
     regroup<Dims, false>(loaded, to);
   } else {
+    fetch_next_rows(rows, pitch, dims);
     transpose(rows, pitch, kLanes<T>, dims, reinterpret_cast<T*>(to), kLanes<T>);
   }
 }
@@ -62,6 +76,7 @@ FM_INLINE void into_rows(const Vec<T>* from, int dims, T* rows) {
     regroup<Dims, true>(from, stored);
     unrolled<Dims>([&](int d) FM_LAMBDA { store(rows + d * kLanes<T>, stored[d]); });
   } else {
+    fetch_next_rows(rows, dims, dims);
     transpose(reinterpret_cast<const T*>(from), kLanes<T>, dims, kLanes<T>, rows, dims);
   }
 }

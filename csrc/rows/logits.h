@@ -91,5 +91,13 @@ FM_INLINE auto with_row(const RowProblem& problem, const RowCursor& at, int k, T
   return action(Row<T, T>{data, std::max<int64_t>(size, kLanes<T>)});
 }
 
+// To a buffer with room for whole vectors.
+template <class T, int Purpose>
+FM_INLINE void copy_row(const RowProblem& problem, const RowCursor& at, int k, T padding, T* to) {
+  with_row<T, Purpose>(problem, at, k, padding, [&](const auto& row) FM_LAMBDA {
+    row.transform(to, [](Vec<T> x) FM_LAMBDA { return x; });
+  });
+}
+
 }  // namespace
 }  // namespace fm

@@ -23,51 +23,50 @@ class RowCursor {
   }
 
   // So many rows are equally spaced from here on. `skip` passes no more of them.
-  int64_t left_in_run() const { return left_in_run_; }
+  int64_t left_in_run() const { return run_end_ - row_; }
   FM_INLINE void skip(int64_t count) {
-    if ((left_in_run_ -= count) == 0) return seek(row_ + count);
-    row_ += count;
-    for (int k = 0; k < kMostWalked; ++k) addresses_[k] += count * steps_[k];
+    if ((row_ += count) == run_end_) seek(row_);
   }
   FM_INLINE void next() { skip(1); }
 
   int64_t row() const { return row_; }
   bool has(int k) const { return arguments_.data[k]; }
   Dtype dtype(int k) const { return problem_.arrays[k].dtype; }
-  char* address(int k) const { return reinterpret_cast<char*>(addresses_[k]); }
-  // Of the next row, as far as it lies in this run. A prefetch never faults.
-  uintptr_t address_ahead(int k) const { return addresses_[k] + steps_[k]; }
+  char* address(int k) const { return reinterpret_cast<char*>(address_ahead(k, 0)); }
+  // Of a later row, as far as it lies in this run. A prefetch never faults.
+  uintptr_t address_ahead(int k, int rows = 1) const {
+    return origins_[k] + (row_ + rows) * steps_[k];
+  }
 
   template <class T>
   T& at(int k) const {
-    return *reinterpret_cast<T*>(addresses_[k]);
+    return *reinterpret_cast<T*>(address(k));
   }
   bool selects(int mask) const { return !has(mask) || at<uint8_t>(mask); }
   // Of an array that is float32 or float64.
   double real(int k) const { return dtype(k) == Dtype::kFloat64 ? at<double>(k) : at<float>(k); }
 
  private:
-  static constexpr int kMostWalked = 8;
-
   void seek(int64_t row) {
     row_ = row;
-    left_in_run_ = problem_.sizes.back() - row % problem_.sizes.back();
+    run_end_ = row + problem_.sizes.back() - row % problem_.sizes.back();
     int64_t offsets[kMostRowArrays] = {};
     for (int axis = problem_.sizes.size() - 1; row && axis >= 0; row /= problem_.sizes[axis--]) {
       const int64_t position = row % problem_.sizes[axis];
       for (int k = 0; k < arrays_; ++k) offsets[k] += position * problem_.arrays[k].strides[axis];
     }
     for (int k = 0; k < arrays_; ++k) {
-      addresses_[k] =
-          reinterpret_cast<uintptr_t>(arguments_.data[k]) + offsets[k] * element_size(dtype(k));
+      origins_[k] = reinterpret_cast<uintptr_t>(arguments_.data[k]) +
+                    offsets[k] * element_size(dtype(k)) - row_ * steps_[k];
     }
   }
 
   const RowProblem& problem_;
   const RowArguments& arguments_;
   const int arrays_;
-  int64_t row_, left_in_run_;
-  uintptr_t addresses_[kMostWalked] = {}, steps_[kMostWalked] = {};
+  int64_t row_, run_end_;
+  // Where row 0 would be, were all rows spaced as in this run.
+  uintptr_t origins_[kMostRowArrays] = {}, steps_[kMostRowArrays] = {};
 };
 
 // Calls `run(cursor, count)` on runs of rows, each of about `cost` elements' work. Threads take

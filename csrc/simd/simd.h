@@ -215,9 +215,10 @@ struct EvenLanes {
   static constexpr int lane(int i, int lanes) { return i / 2 * 2 + i % 2 * lanes; }
 };
 
-// a1 a3 ... b1 b3 ...
-struct OddLanes {
-  static constexpr int lane(int i, int) { return 2 * i + 1; }
+// a1 a3 ... b1 b3 ... from a first lane of 1.
+template <int First>
+struct EveryOtherLane {
+  static constexpr int lane(int i, int) { return 2 * i + First; }
 };
 
 // a1 a0 a3 a2 ... for a distance of 1.
@@ -331,13 +332,24 @@ FM_INLINE Words rounded_to_bfloat16(Floats value) {
 
 FM_INLINE Shorts to_bfloat16(Floats value) { return narrow(rounded_to_bfloat16(value) >> 16); }
 
+// Of results of arithmetic, whose NaNs are quiet, and so show in their upper halves.
 FM_INLINE Vec<uint16_t> to_bfloat16(Floats first, Floats second) {
+#if defined(__AVX512F__)
+  using Halves = Vec<uint16_t>;
+  const Halves upper = shuffle<EveryOtherLane<1>>((Halves)first, (Halves)second);
+  const Halves lower = shuffle<EveryOtherLane<0>>((Halves)first, (Halves)second);
+  const __mmask32 has_room = _mm512_test_epi16_mask((__m512i)~upper, _mm512_set1_epi16(0x7FFF));
+  const __mmask32 up = _mm512_mask_cmpgt_epu16_mask(has_room, (__m512i)(lower | (upper & 1)),
+                                                    _mm512_set1_epi16(-0x8000));
+  return (Halves)_mm512_mask_add_epi16((__m512i)upper, up, (__m512i)upper, _mm512_set1_epi16(1));
+#else
   const Words a = rounded_to_bfloat16(first), b = rounded_to_bfloat16(second);
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX2__)
   const __m256i packed = _mm256_packus_epi32((__m256i)(a >> 16), (__m256i)(b >> 16));
   return (Vec<uint16_t>)_mm256_permute4x64_epi64(packed, 0b11011000);
 #else
-  return shuffle<OddLanes>((Vec<uint16_t>)a, (Vec<uint16_t>)b);
+  return shuffle<EveryOtherLane<1>>((Vec<uint16_t>)a, (Vec<uint16_t>)b);
+#endif
 #endif
 }
 

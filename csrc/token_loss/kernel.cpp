@@ -1,7 +1,7 @@
 // Each token's loss on its row of logits, and its gradient.
 // fmkernels/_kernels/token_loss/reference.py is the specification.
 #include "instruction_sets.h"
-#include "rows/logits.h"
+#include "rows/lanes.h"
 #include "runtime/fresh_pages.h"
 
 namespace fm {
@@ -53,6 +53,7 @@ class Targets {
 // Rows go in groups, whose logarithms and exponentials are taken by the vector. On a short row,
 // those would otherwise be most of the work.
 constexpr int kGroup = 32;
+constexpr char kNoFiniteValue[] = "with no finite value";
 using Doubles = Vec<double>;
 
 FM_INLINE Doubles log1p(Doubles x) {
@@ -60,60 +61,112 @@ FM_INLINE Doubles log1p(Doubles x) {
   return sum == 1 ? x : VectorMath::log(sum) * x / (sum - 1);
 }
 
-// The data's own weight is left out of the sum, where it would swamp the rest as it nears 1.
-template <class T, class Stored>
-FM_INLINE T weight_of_others(const Row<T, Stored>& row, int64_t data, T peak, uintptr_t ahead) {
+// What the losses of a group need. Logits are less their row's peak, and flags are 0 or 1.
+struct Summaries {
+  // The data's own weight is left out of the sum, where it would swamp the rest as it nears 1.
+  double others[kGroup], data[kGroup], state[kGroup], of_data[kGroup], of_state[kGroup];
+
+  // False if the row has no finite logit.
+  template <class T, class Stored>
+  FM_INLINE bool note(int k, const Row<T, Stored>& row, const Target& target, T peak) {
+    data[k] = row[target.data] - peak;
+    state[k] = row[target.of_state ? target.state : target.data] - peak;
+    of_data[k] = target.of_data, of_state[k] = target.of_state;
+    bool has_finite = std::isfinite(peak);
+    for (int64_t i = 0; i < row.size && !has_finite; ++i) has_finite = std::isfinite(row[i]);
+    return has_finite;
+  }
+
+  template <class T>
+  FM_INLINE void write(int count, T* losses, T* log_totals) {
+    for (int k = 0; k < count; k += kLanes<double>) {
+      const auto get = [k](const double* values) FM_LAMBDA { return load<Doubles>(values + k); };
+      const Doubles log_total = log1p(get(others) + VectorMath::expm1(get(data)));
+      const Doubles log_state = get(state) - log_total;
+      const Doubles change =
+          get(of_data) != 0 ? VectorMath::exp(log_state) : VectorMath::expm1(log_state);
+      const Doubles loss = (get(of_data) != 0 ? log_total - get(data) : Doubles{}) -
+                           (get(of_state) != 0 ? change : Doubles{});
+      store(others + k, log_total);
+      store(data + k, loss < 0 ? Doubles{} : loss);
+    }
+    std::copy_n(others, count, log_totals);
+    std::copy_n(data, count, losses);
+  }
+};
+
+template <class T>
+std::string summarise_long_rows(const RowProblem& problem, const Targets& targets, RowCursor& at,
+                                int count, Summaries& group) {
   using V = Vec<T>;
-  const V lane = iota<V>();
-  const auto weight = [&](int64_t i, V x) FM_LAMBDA {
-    const V own = weight_of((x - peak) * T(kLog2E));
-    const bool holds_data = uint64_t(data - i) < kLanes<T>;
-    // In a short row, a branch would be missed every time.
-    if (row.size > 16 * kLanes<T> && __builtin_expect(!holds_data, true)) return own;
-    return lane == T(data - i) ? V{} : own;
-  };
-  return row.sum(-kInfinite<T>, weight, ahead);
+  Target target;
+  for (int k = 0; k < count; ++k, at.next()) {
+    if (!targets.read(at, target)) return targets.fault(target);
+    const auto weight = [&](T peak, int64_t i, V x) FM_LAMBDA {
+      const V own = weight_of((x - peak) * T(kLog2E));
+      if (__builtin_expect(uint64_t(target.data - i) >= kLanes<T>, true)) return own;
+      return iota<V>() == T(target.data - i) ? V{} : own;
+    };
+    const auto summarise = [&](const auto& row) FM_LAMBDA {
+      const T peak = at.at<T>(kPeak) = row.largest();
+      group.others[k] = row.sum(
+          -kInfinite<T>, [&](int64_t i, V x) FM_LAMBDA { return weight(peak, i, x); },
+          at.address_ahead(kLogits));
+      return group.note(k, row, target, peak);
+    };
+    if (target.counts() && !with_row<T, 0>(problem, at, kLogits, -kInfinite<T>, summarise)) {
+      return row_fault(at.row(), kNoFiniteValue);
+    }
+  }
+  return {};
+}
+
+template <class T>
+std::string summarise_short_rows(const RowProblem& problem, const Targets& targets, RowCursor& at,
+                                 int count, Summaries& group) {
+  using V = Vec<T>;
+  const int64_t first_row = at.row();
+  T* const all_peaks = &at.at<T>(kPeak);
+  RowsInLanes<T> lanes(problem.width);
+  for (int k = 0; k < count;) {
+    Target own[kLanes<T>];
+    int places[kLanes<T>], taken = 0;
+    T tokens[kLanes<T>] = {};
+    for (; k < count && taken < kLanes<T>; ++k, at.next()) {
+      if (!targets.read(at, own[taken])) return targets.fault(own[taken]);
+      if (!own[taken].counts()) continue;
+      copy_row<T, 0>(problem, at, kLogits, 0, lanes.row(taken));
+      tokens[taken] = own[taken].data;
+      places[taken++] = k;
+    }
+    const V peaks = lanes.turn(taken), data = load<V>(tokens);
+    V others{};
+    for (int i = 0; i < lanes.width; ++i) {
+      others += data == T(i) ? V{} : weight_of((lanes.columns[i] - peaks) * T(kLog2E));
+    }
+    for (int lane = 0; lane < taken; ++lane) {
+      const int place = places[lane];
+      const T peak = all_peaks[place] = peaks[lane];
+      group.others[place] = others[lane];
+      if (!group.note(place, Row<T, T>{lanes.row(lane), lanes.width}, own[lane], peak)) {
+        return row_fault(first_row + place, kNoFiniteValue);
+      }
+    }
+  }
+  return {};
 }
 
 template <class T>
 std::string score_group(const RowProblem& problem, const Targets& targets, RowCursor& at,
                         int count) {
-  // The two logits are less their row's peak. The two flags are 0 or 1.
-  double others[kGroup] = {}, data[kGroup] = {}, state[kGroup] = {};
-  double of_data[kGroup] = {}, of_state[kGroup] = {};
   T *const losses = &at.at<T>(kLoss), *const log_totals = &at.at<T>(kLogTotal);
-  Target target;
-  for (int k = 0; k < count; ++k, at.next()) {
-    if (!targets.read(at, target)) return targets.fault(target);
-    T& peak = at.at<T>(kPeak) = 0;
-    const auto has_finite = [&](const auto& row) FM_LAMBDA {
-      peak = row.largest();
-      others[k] = weight_of_others(row, target.data, peak, at.address_ahead(kLogits));
-      data[k] = row[target.data] - peak;
-      state[k] = row[target.of_state ? target.state : target.data] - peak;
-      bool found = std::isfinite(peak);
-      for (int64_t i = 0; i < row.size && !found; ++i) found = std::isfinite(row[i]);
-      return found;
-    };
-    of_data[k] = target.of_data, of_state[k] = target.of_state;
-    if (target.counts() && !with_row<T, 0>(problem, at, kLogits, -kInfinite<T>, has_finite)) {
-      return row_fault(at.row(), "with no finite value");
-    }
-  }
-  for (int k = 0; k < count; k += kLanes<double>) {
-    const auto get = [k](const double* values) FM_LAMBDA { return load<Doubles>(values + k); };
-    const Doubles log_total = log1p(get(others) + VectorMath::expm1(get(data)));
-    const Doubles log_state = get(state) - log_total;
-    const Doubles change =
-        get(of_data) != 0 ? VectorMath::exp(log_state) : VectorMath::expm1(log_state);
-    const Doubles loss = (get(of_data) != 0 ? log_total - get(data) : Doubles{}) -
-                         (get(of_state) != 0 ? change : Doubles{});
-    store(others + k, log_total);
-    store(data + k, loss < 0 ? Doubles{} : loss);
-  }
-  std::copy_n(others, count, log_totals);
-  std::copy_n(data, count, losses);
-  return {};
+  std::fill_n(&at.at<T>(kPeak), count, 0);
+  Summaries group{};
+  const auto summarise =
+      problem.width <= kLongestShortRow ? summarise_short_rows<T> : summarise_long_rows<T>;
+  const std::string fault = summarise(problem, targets, at, count, group);
+  group.write(count, losses, log_totals);
+  return fault;
 }
 
 // `shortfall` is p(data) - 1, and `of_state` is p(state) where that counts.
@@ -148,6 +201,7 @@ std::string differentiate_group(const RowProblem& problem, const Targets& target
       const T logit = read(&ahead.at<To>(kLogits) + token * step);
       return logit - ahead.at<T>(kPeak) - ahead.at<T>(kLogTotal);
     };
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address_ahead(kLogits, kGroup)));
     if (own[k].counts()) data[k] = log_probability(own[k].data);
     state[k] = own[k].of_state ? log_probability(own[k].state) : -kInfinite<T>;
   }
