@@ -69,7 +69,7 @@ class Worker {
               ? 1
               : std::min<int64_t>({end - tile, pass_.joined_tiles, (steps - 1) / pass_.chunk + 1});
       count_ = std::min(int64_t{pass_.chunk} * tiles, steps) * pass_.inner;
-      const int run = pass_.linear_run == kMaxTile ? count_ : pass_.linear_run;
+      const int run = pass_.linear_run == kWholeTile ? count_ : pass_.linear_run;
       if (run) {
         open_streams(run);
         bind_terms();

@@ -60,18 +60,36 @@ Pass::Pass(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
   const int rank = sizes.size();
   elements = product(sizes, 0, rank);
   group_size = product(sizes, kept, rank);
+  for (const auto& [form, factor, source] : term_specs) terms.push_back({form, factor, source});
+  lay_out(array_specs, kept, kMinTile, kMaxTile);
+  // The sum of a sample must not depend on the size of its batch.
+  if (linear_run && !draws_noise && elements >= 8 * kLongTile && !(has_sums && kept)) {
+    lay_out(array_specs, kept, kLongTile / 4, kLongTile);
+    // A buffer must hold a coefficient for each run.
+    if (linear_run < kLongTile / kMaxTile) lay_out(array_specs, kept, kMinTile, kMaxTile);
+  }
+  // A second output should still find its sources in L2.
+  if (linear_run == kWholeTile && !has_sums && !draws_noise) {
+    joined_tiles = results.size() == 1 ? 1024 : kLongTile / (chunk * inner);
+  }
+}
+
+void Pass::lay_out(const std::vector<ArraySpec>& array_specs, int kept, int shortest_tile,
+                   int longest_tile) {
+  const int rank = sizes.size();
   // A tile has one seed.
   choose_tile(std::any_of(array_specs.begin(), array_specs.end(),
-                          [](const ArraySpec& array) { return std::get<2>(array) != 0; }));
+                          [](const ArraySpec& array) { return std::get<2>(array) != 0; }),
+              shortest_tile, longest_tile);
   // A small sample is added up in the same order alone as in a batch.
   tile_holds_groups = split < kept || (tiles == 1 && elements < kMinTile);
 
   std::vector<bool> used(array_specs.size());
-  for (const auto& [form, factor, source] : term_specs) {
-    terms.push_back({form, factor, source});
+  for (const auto& [form, factor, source] : terms) {
     if (factor >= 0) used.at(factor) = true;
     if (source >= 0) used.at(source) = true;
   }
+  arrays.clear();
   int64_t bytes = 0;
   for (const auto& [dtype, strides, seed_stride] : array_specs) {
     const int index = arrays.size();
@@ -89,9 +107,6 @@ Pass::Pass(int formula, bool wide, std::vector<int64_t> sizes_, int kept,
   }
   outgrows_cache = bytes > kCachedBytes;
   linear_run = find_linear_run();
-  // Long streams suit the prefetcher. A second output should still find its sources in L2.
-  if (linear_run == kMaxTile && !has_sums && !draws_noise)
-    joined_tiles = results.size() == 1 ? 1024 : 8;
 }
 
 int Pass::find_linear_run() {
@@ -101,7 +116,7 @@ int Pass::find_linear_run() {
   const bool is_half = dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16;
   if (!(is_loss || formula == Formula::kCombine) || !(dtype == arithmetic || (is_half && !wide)))
     return 0;
-  int run = kMaxTile, repeats = kMaxTile, sources[kMaxForms] = {};
+  int run = kWholeTile, repeats = kWholeTile, sources[kMaxForms] = {};
   const auto is_coefficient = [&](int index) {
     if (index < 0 || arrays[index].access == Access::kUniform) return true;
     repeats = std::min(repeats, arrays[index].run);
@@ -116,7 +131,7 @@ int Pass::find_linear_run() {
     } else {
       const Array& array = arrays[source];
       const bool has_runs =
-          array.access == Access::kRuns && array.pitch && (run == kMaxTile || run == array.run);
+          array.access == Access::kRuns && array.pitch && (run == kWholeTile || run == array.run);
       const bool is_drawn = array.dtype == Dtype::kNoise && dtype == arithmetic;
       const bool is_read = array.dtype == dtype && (has_runs || array.access == Access::kDense);
       if (!(is_drawn || is_read)) return 0;
@@ -124,8 +139,8 @@ int Pass::find_linear_run() {
       ++sources[form];
     }
   }
-  if (repeats < (run == kMaxTile ? kShortestRepeat : run)) return 0;
-  if (run == kMaxTile) run = repeats;
+  if (repeats < (run == kWholeTile ? kShortestRepeat : run)) return 0;
+  if (run == kWholeTile) run = repeats;
   for (size_t k = 0; k < results.size(); ++k) {
     const Array& output = arrays[operand_count + k];
     const int count = sources[is_loss ? 0 : results[k]];
@@ -139,10 +154,11 @@ int Pass::find_linear_run() {
   return run;
 }
 
-void Pass::choose_tile(int outer_axes) {
+void Pass::choose_tile(int outer_axes, int shortest, int longest) {
+  inner = 1;
   split = sizes.size() - 1;
-  while (split > outer_axes && inner * sizes[split] < kMinTile) inner *= sizes[split--];
-  const int most = kMaxTile / inner;
+  while (split > outer_axes && inner * sizes[split] < shortest) inner *= sizes[split--];
+  const int most = longest / inner;
   const int whole_blocks = kWidestBlock / std::gcd(inner, kWidestBlock);
   chunk = std::min<int64_t>(sizes[split], most < whole_blocks ? most : most - most % whole_blocks);
   chunks = ceil_div(sizes[split], chunk);

@@ -33,6 +33,9 @@ constexpr int kMostLinearTerms = 4;
 constexpr int kMaxTile = 4096;
 // Shorter rows share a tile.
 constexpr int kMinTile = 512;
+// Each new tile holds up the stream from memory, so a large pass that stages nothing has long ones.
+constexpr int kLongTile = 32768;
+constexpr int kWholeTile = 1 << 30;
 // Less work than this per thread does not repay waking it. A drawn element counts fourfold.
 constexpr int64_t kElementsPerThread = 16384;
 
@@ -113,13 +116,14 @@ struct Pass {
   int64_t group_size;  // elements in each sum
   bool tile_holds_groups;
   // If linear.h can take the pass: the elements over which its sources are consecutive and all else
-  // is constant, or kMaxTile for a whole tile.
+  // is constant, or kWholeTile.
   int linear_run = 0;
   Dtype linear_dtype;
   int joined_tiles = 1;  // that linear.h takes at once
 
  private:
-  void choose_tile(int outer_axes);
+  void lay_out(const std::vector<ArraySpec>& specs, int kept, int shortest_tile, int longest_tile);
+  void choose_tile(int outer_axes, int shortest, int longest);
   void choose_access(Array& array) const;
   int find_linear_run();
   std::vector<int64_t> tile_offsets(const Array& array, int last_axis) const;

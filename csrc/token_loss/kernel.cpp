@@ -203,7 +203,7 @@ std::string differentiate_group(const RowProblem& problem, const Targets& target
     };
     __builtin_prefetch(reinterpret_cast<const void*>(ahead.address_ahead(kLogits, kGroup)));
     if (own[k].counts()) data[k] = log_probability(own[k].data);
-    state[k] = own[k].of_state ? log_probability(own[k].state) : -kInfinite<T>;
+    if (own[k].of_state) state[k] = log_probability(own[k].state);
   }
   for (int k = 0; k < count; k += kLanes<double>) {
     store(data + k, VectorMath::expm1(load<Doubles>(data + k)));
@@ -219,7 +219,7 @@ std::string differentiate_group(const RowProblem& problem, const Targets& target
       using Stored = std::decay_t<decltype(*row.data)>;
       // The gradient has the logits' dtype, so no other pair occurs.
       if constexpr (std::is_same_v<Stored, To> || std::is_same_v<Stored, T>) {
-        differentiate(row, own[k], at, T(data[k]), T(state[k]), to, size);
+        differentiate(row, own[k], at, T(data[k]), T(state[k] * own[k].of_state), to, size);
       }
     });
   }

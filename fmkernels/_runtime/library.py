@@ -163,6 +163,8 @@ def _with_autograd(
         has_other_transforms() or any(tangent is not None for tangent in unpacked(operands)[1])
     )
     if not transformed and not needs_gradient(operands):
+        if is_plain(operands):  # as in a compiled graph, which is spared a second dispatch
+            return _implementation(kernel, operands, program, numbers, backend)
         return below(numbers, *operands)
     call = Call(kernel, parse(kernel, program), tuple(numbers), operands, backend)
     # A custom op would give a transform zero tangents.

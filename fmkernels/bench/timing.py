@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-_SHORTEST_LAP, _LONG_LAP = 3e-3, 0.1
+_SETTLING, _SHORTEST_LAP, _LONG_LAP = 8e-3, 3e-3, 0.1
 
 # The profiler would log each of its starts and stops across the progress bar.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -31,13 +31,16 @@ class Lane:
         while len(self.seconds) < 3 and self.seconds[-1] < _LONG_LAP:
             self.lap()
         self.calls = max(1, round(_SHORTEST_LAP / min(self.seconds)))
-        self.lap_seconds = (self.calls + 1) * min(self.seconds)
+        self.lap_seconds = (self.calls + 1) * min(self.seconds) + _SETTLING
         self.seconds.clear()
 
     def lap(self) -> None:
-        # An untimed call takes the caches and the allocator back from the previous lane.
+        # A last-level cache takes several calls to forget the previous lane's data.
         if not self.seconds or self.seconds[-1] < _LONG_LAP:
-            self.run()
+            deadline = time.perf_counter() + _SETTLING
+            while time.perf_counter() < deadline:
+                self.run()
+                self._synchronize()
         self._synchronize()
         gc.disable()
         start = time.perf_counter()
