@@ -54,7 +54,7 @@ sanitize: .venv/dev
 		--quiet build_ext --force --build-temp build/sanitize/objects --build-lib build/sanitize
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		../../$(BIN)/python -m pytest --quiet --capture=sys -k 'not triton and not reference' \
+		../../$(BIN)/python -m pytest --quiet --capture=sys --thorough -k 'not triton and not reference' \
 		tests/kernels tests/runtime/test_plans.py tests/couplings/test_assignment.py \
 		tests/training/test_interpolation.py tests/training/test_losses.py \
 		tests/manifolds tests/one_step/test_attention.py tests/couplings/test_couplings.py \

@@ -26,7 +26,7 @@ bench() {
     "$python" -m fmkernels.bench --show "$out/$label.json" | tee "$out/$label.md"
 }
 # Each worker holds a CUDA context of its own.
-tests="pytest --verbose --tb short --numprocesses auto --maxprocesses 6 --dist worksteal"
+tests="pytest --thorough --verbose --tb short --numprocesses auto --maxprocesses 6 --dist worksteal"
 first="tests/test_noise.py tests/training/test_path_sample.py tests/test_devices.py"
 first="$first tests/discrete/test_draws.py tests/one_step/test_attention.py"
 

@@ -138,14 +138,23 @@ _IN_MEMORY = [
     *transitions.WORKLOADS,
     *adapters.SINGLE_CALLS,
     *manifolds.PATHS,
+    *manifolds.LOSSES,
     *discrete.ON_LOGITS,
+    "tokens-path",
 ]
 _LOOPS = [
     *solvers.WORKLOADS,
     *manifolds.SOLVERS,
     *[op for op in adapters.WORKLOADS if op not in adapters.SINGLE_CALLS],
 ]
-_PAIRWISE = ["assignment", "ot-pairing", "sinkhorn", "marginal-field", "semi-discrete-fit"]
+_PAIRWISE = [
+    "assignment",
+    "ot-pairing",
+    "sinkhorn",
+    "marginal-field",
+    "semi-discrete-fit",
+    "semi-discrete-assign",
+]
 _ATTENDING = ["attention-jvp", "attention-jvp-causal", "mean-flow-step"]
 SWEPT = (*_IN_MEMORY, *_LOOPS, *_PAIRWISE, *_ATTENDING)
 
@@ -199,7 +208,7 @@ def check_case(case: Case) -> None:
         raise ValueError(f"{case.op} needs a shape with {len(recipe.shape)} axes")
     if case.op == "recipe-flux" and (case.shape[2] % 2 or case.shape[3] % 2):
         raise ValueError(f"{case.op} needs an even height and width")
-    if case.op in discrete.WORKLOADS and len(case.shape) != 3:
+    if case.op in discrete.WORKLOADS.keys() - {"tokens-path"} and len(case.shape) != 3:
         raise ValueError(f"{case.op} needs a shape of batch, length and vocabulary")
     if case.op in one_step.WORKLOADS and len(case.shape) != 3:
         raise ValueError(f"{case.op} needs a shape of batch, length and width")

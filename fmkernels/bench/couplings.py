@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -174,6 +175,26 @@ def semi_discrete_fit(case: Case) -> Workload:
     return Workload(contestants, verify, tolerance=0.05)
 
 
+def semi_discrete_assignment(case: Case) -> Workload:
+    """Of as many noises as there are data, by any potential."""
+    data = data_points(case, case.shape[0]).float()
+    transport, x0 = (
+        fm.SemiDiscreteOT(data).fit(tolerance=1.0, progress=False),
+        torch.randn_like(data),
+    )
+    points, potential = transport._fitted()
+
+    def scores() -> Tensor:
+        return torch.addmm(potential, x0.to(points), points.T)
+
+    def verify() -> tuple[Tensor, Tensor]:
+        return data[transport.assign(x0)], data[transport._members[scores().argmax(1)]].double()
+
+    return Workload(
+        {OURS: partial(transport.assign, x0), "eager": lambda: scores().argmax(1)}, verify
+    )
+
+
 def _attended_velocity(keys: Tensor, x: Tensor, t: Tensor) -> Tensor:
     """`keys` holds the data and then −‖z‖²/2, which lets each query have its own t."""
     t = t[:, None].to(x.dtype)
@@ -207,6 +228,7 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     "ot-pairing": pairing,
     "ot-step": training_step,
     "semi-discrete-fit": semi_discrete_fit,
+    "semi-discrete-assign": semi_discrete_assignment,
     "sinkhorn": sinkhorn,
     "marginal-field": marginal_field,
 }

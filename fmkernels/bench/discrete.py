@@ -109,6 +109,26 @@ def draw(case: Case) -> Workload:
     return Workload(contestants, verify, logits.nbytes)
 
 
+def noising(case: Case) -> Workload:
+    """Of as many tokens as the case has elements."""
+    x1 = torch.randint(1000, case.shape, device=case.device)
+    t, source = torch.rand(len(x1), device=x1.device), fm.discrete.Masked(1000)
+
+    def ours() -> Tensor:
+        return fm.discrete.sample_path(x1, source, t=t).x_t
+
+    def eager() -> Tensor:
+        kept = torch.rand(x1.shape, device=x1.device) < t.view(-1, *[1] * (x1.ndim - 1))
+        return x1.where(kept, 1000)
+
+    return Workload(
+        {OURS: ours, "eager": eager},
+        lambda: ((ours() == x1).double().mean() + 1, t.double().mean() + 1),
+        2 * x1.nbytes,
+        tolerance=3 / x1.numel() ** 0.5,
+    )
+
+
 class Transformer(nn.Module):
     def __init__(self, case: Case) -> None:
         super().__init__()
@@ -200,10 +220,11 @@ def sampling(with_projection: bool, case: Case) -> Workload:
 ON_LOGITS: dict[str, Callable[[Case], Workload]] = {
     "token-kl": partial(loss_on_logits, "kl"),
     "token-cross-entropy": partial(loss_on_logits, "cross_entropy"),
+    "token-masked": partial(loss_on_logits, "masked"),
     "categorical": draw,
 }
 WORKLOADS = ON_LOGITS | {
-    "token-masked": partial(loss_on_logits, "masked"),
+    "tokens-path": noising,
     "tokens-train-kl": partial(training_step, "kl"),
     "tokens-train-masked": partial(training_step, "masked"),
     "tokens-sample-logits": partial(sampling, False),

@@ -113,6 +113,30 @@ def path(name: str, case: Case) -> Workload:
     return Workload(contestants, verify, moved)
 
 
+def loss(name: str, case: Case) -> Workload:
+    """The path from a given source, the loss and its gradient, around a model that costs nothing."""
+    manifold, along, _ = _SPACES[name]
+    x1, t = _points(name, case), torch.rand(case.shape[:1], device=case.device)
+    tangent = manifold._tangent_like(x1)
+    x0 = manifold.exp(x1, torch.randn_like(tangent) * 0.4 / tangent.shape[-1] ** 0.5)
+    pred = torch.randn_like(tangent).requires_grad_()
+
+    def ours(x0: Tensor, x1: Tensor) -> Tensor:
+        return fm.sample_path(x1, x0=x0, t=t, manifold=manifold).loss(pred)
+
+    def eager(x0: Tensor, x1: Tensor) -> Tensor:
+        x_t, target = along(x0, x1, t)
+        radial = (pred * x_t).sum(-1, keepdim=True) * x_t if name == "sphere" else 0
+        return (pred - radial - target).square().mean()
+
+    def runner(loss_of: Callable[..., Tensor]) -> Run:
+        return lambda: torch.autograd.grad(loss_of(x0, x1), pred)
+
+    return Workload(
+        four_ways(case, ours, eager, runner), lambda: (ours(x0, x1), eager(*in_float64([x0, x1])))
+    )
+
+
 def solver(name: str, method: str, case: Case) -> Workload:
     """The solver's own work over _CALLS calls of a model that costs nothing."""
     manifold, x0, velocity = _SPACES[name][0], _points(name, case), 0.3 * case.tensor()
@@ -180,9 +204,12 @@ def training_step(case: Case) -> Workload:
 PATHS: dict[str, Callable[[Case], Workload]] = {
     f"{name}-path": partial(path, name) for name in _SPACES
 }
+LOSSES: dict[str, Callable[[Case], Workload]] = {
+    f"{name}-loss+backward": partial(loss, name) for name in _SPACES
+}
 SOLVERS: dict[str, Callable[[Case], Workload]] = {
     f"{name}-{method}{suffix}": partial(solver, name, method)
     for name in ("sphere", "torus")
     for method, suffix in (("euler", ""), ("rk4", ""), ("rk4", "-drop-in"))
 }
-WORKLOADS = PATHS | SOLVERS | {"sphere-step": training_step}
+WORKLOADS = PATHS | LOSSES | SOLVERS | {"sphere-step": training_step}

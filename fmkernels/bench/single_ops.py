@@ -53,12 +53,29 @@ def _rescaled(cond: Tensor, uncond: Tensor) -> Tensor:
     return guided.mul(0.3 + 0.7 * cond.std(axes, keepdim=True) / guided.std(axes, keepdim=True))
 
 
+def _projection(of: Tensor, onto: Tensor) -> Tensor:
+    axes = list(range(1, of.ndim))
+    return (of * onto).mean(axes, keepdim=True) / onto.square().mean(axes, keepdim=True)
+
+
+def _zero_star(cond: Tensor, uncond: Tensor) -> Tensor:
+    return torch.addcmul(3 * cond, uncond, _projection(cond, uncond), value=-2)
+
+
+def _projected(cond: Tensor, uncond: Tensor) -> Tensor:
+    difference = cond - uncond
+    return (cond * (1 - 2 * _projection(difference, cond))).add_(difference, alpha=2)
+
+
+def _guided_by(rule: fm.Guidance) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda cond, uncond: fm.guide(fm.Guided(cond=cond, uncond=uncond), cond, 0.5, rule)
+
+
 def _sde_step(v: Tensor, x: Tensor, noise: Tensor) -> Tensor:
     """At t = 0.4, with dt = 0.1 and σ = 1; the score is (t v − x) / (1 − t)."""
     return torch.mul(x, 1 - 0.05 / 0.6).add_(v, alpha=0.1 + 0.02 / 0.6).add_(noise, alpha=0.1**0.5)
 
 
-_RESCALE = fm.CFG(3.0, rescale=0.7)
 OPS = {
     "interpolate": Op("xxt", lambda x1, x0, t: fm.interpolate(x0, x1, t), _interpolate),
     "interpolate-tokens": Op("xxT", lambda x1, x0, t: fm.interpolate(x0, x1, t), _interpolate),
@@ -81,6 +98,12 @@ OPS = {
         writes=0,
     ),
     "regression-loss": Op("xx", fm.regression_loss, mse_loss, writes=0),
+    "huber-loss": Op(
+        "xx",
+        partial(fm.regression_loss, penalty=fm.PseudoHuber(0.5)),
+        lambda pred, y: ((pred - y).square() + 0.25).sqrt().mean() - 0.5,
+        writes=0,
+    ),
     "masked-loss": Op(
         "xxm", lambda pred, y, mask: fm.regression_loss(pred, y, mask=mask), _masked_loss, writes=0
     ),
@@ -95,9 +118,9 @@ OPS = {
     "guided-euler": Op(
         "xxx", lambda v, u, x: fm.euler_step(x, v, 0.1, v_uncond=u, guidance=3.0), _guided_euler
     ),
-    "cfg-rescale": Op(
-        "xx", lambda c, u: fm.guide(fm.Guided(cond=c, uncond=u), c, 0.5, _RESCALE), _rescaled
-    ),
+    "cfg-rescale": Op("xx", _guided_by(fm.CFG(3.0, rescale=0.7)), _rescaled),
+    "cfg-zero-star": Op("xx", _guided_by(fm.CFGZeroStar(3.0)), _zero_star),
+    "apg": Op("xx", _guided_by(fm.APG(3.0, space=None)), _projected),
     "sde-step": Op(
         "xx",
         lambda v, x, seed: fm.sde_step(

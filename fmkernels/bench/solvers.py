@@ -1,5 +1,6 @@
 """Whole sampling loops around a model that costs nothing, which leaves the solver's own time."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -67,10 +68,12 @@ def euler(case: Case) -> Workload:
     return workload
 
 
-def rk4(case: Case) -> Workload:
-    workload, x0, velocity = _constant_field(case, "rk4", CALLS // 4)
+def runge_kutta(method: str, theirs: str, stages: int, case: Case) -> Workload:
+    workload, x0, velocity = _constant_field(case, method, CALLS // stages)
     if installed("torchdiffeq"):
-        workload.contestants["torchdiffeq"] = _odeint(x0, velocity, "rk4", step_size=4 / CALLS)
+        workload.contestants["torchdiffeq"] = _odeint(
+            x0, velocity, theirs, step_size=stages / CALLS
+        )
     return workload
 
 
@@ -136,11 +139,52 @@ def sde(case: Case) -> Workload:
     return workload
 
 
+def langevin(case: Case) -> Workload:
+    x0, score = case.tensor(), case.tensor()
+    ours = partial(fm.langevin, lambda x: score, x0, steps=CALLS, dt=1 / CALLS)
+
+    def eager() -> Tensor:
+        x = x0
+        for _ in range(CALLS):
+            x = x.add(score, alpha=1 / CALLS).add_(torch.randn_like(x), alpha=(2 / CALLS) ** 0.5)
+        return x
+
+    def verify() -> tuple[Tensor, Tensor]:
+        noise = fm.noise_like(x0, seed=0)
+        draws = [noise.following(k * noise.extent).materialize(torch.float64) for k in range(CALLS)]
+        return ours(seed=0), x0.double() + score + (2 / CALLS) ** 0.5 * sum(draws)
+
+    return Workload({OURS: ours, "eager": eager}, verify)
+
+
+def likelihood(case: Case) -> Workload:
+    """Of the field x/2, whose divergence Hutchinson's estimate gets exactly."""
+    x1, steps = case.tensor(), CALLS // 2
+
+    def model(x: Tensor, t: Tensor) -> Tensor:
+        return 0.5 * x
+
+    def source(x: Tensor) -> Tensor:
+        return -0.5 * (x.square() + math.log(2 * math.pi)).flatten(1).sum(1)
+
+    contestants: dict[str, Run] = {OURS: partial(fm.log_likelihood, model, x1, steps=steps)}
+    if installed("flow_matching"):
+        from flow_matching.solver import ODESolver
+
+        solve = ODESolver(model).compute_likelihood
+        contestants["flow_matching"] = partial(solve, x1, source, 1 / steps, "midpoint")
+    exact = source(x1.double() * math.exp(-0.5)) - 0.5 * x1[0].numel()
+    return Workload(contestants, lambda: (contestants[OURS](), exact))
+
+
 WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     "sample-euler": euler,
-    "sample-rk4": rk4,
+    "sample-heun": partial(runge_kutta, "heun", "heun2", 2),
+    "sample-rk4": partial(runge_kutta, "rk4", "rk4", 4),
     "sample-dopri5": dopri5,
     "sample-dpmpp": partial(multistep, "dpmpp_2m", "DPMSolverMultistepScheduler"),
     "sample-unipc": partial(multistep, "unipc", "UniPCMultistepScheduler"),
     "sample-sde": sde,
+    "langevin": langevin,
+    "likelihood": likelihood,
 }

@@ -158,7 +158,7 @@ def on_manifold(
 ) -> tuple[Field, Tensor, Tensor]:
     """One part of a state: its field, its first point unrounded, and a tensor like its output."""
     if manifold is None:
-        return field, x0.clone(), x0
+        return field, x0, x0
     check_on_manifold(manifold, "x0", x0, field.path, field.predict, field.guidance)
     if method.kinds != ("velocity",) or method is FLOW_MAP:
         raise ValueError("on a manifold, method must be a Runge-Kutta method")

@@ -58,3 +58,19 @@ def test_no_setting_is_mistaken_for_another(backend):
     ]:
         assert_replayed(model, x0, **base | change)
         assert_replayed(model, x0[:3], **base | change)
+
+
+@pytest.mark.parametrize("method", ["euler", "heun", "rk4", "rk38"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("times", [[0, 1], [0, 0.2, 0.5, 1], [[0, 0.3, 0.6, 1], [0, 1]]])
+def test_reused_memory_is_none_that_the_model_has_seen(method, dtype, times):
+    x0, seen = torch.randn(2, 300).to(dtype), []
+
+    def model(x, t):
+        seen.extend((y, y.clone()) for y in (x, x.cos()))
+        return seen[-1][0]
+
+    found = fm.sample(model, x0, times=times, method=method)
+    assert all(torch.equal(kept, copy) for kept, copy in seen)
+    # With a graph, nothing is written over.
+    assert torch.equal(found, fm.sample(model, x0, times=times, method=method, differentiable=True))
