@@ -38,7 +38,6 @@ class Derived:
         )
 
 
-Factor: TypeAlias = Tensor | Derived
 Source: TypeAlias = Tensor | Draw
 
 

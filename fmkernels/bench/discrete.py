@@ -223,7 +223,8 @@ ON_LOGITS: dict[str, Callable[[Case], Workload]] = {
     "token-masked": partial(loss_on_logits, "masked"),
     "categorical": draw,
 }
-WORKLOADS = ON_LOGITS | {
+WORKLOADS: dict[str, Callable[[Case], Workload]] = {
+    **ON_LOGITS,
     "tokens-path": noising,
     "tokens-train-kl": partial(training_step, "kl"),
     "tokens-train-masked": partial(training_step, "masked"),

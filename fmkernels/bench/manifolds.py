@@ -114,7 +114,7 @@ def path(name: str, case: Case) -> Workload:
 
 
 def loss(name: str, case: Case) -> Workload:
-    """The path from a given source, the loss and its gradient, around a model that costs nothing."""
+    """The path from a given source, the loss and its gradient, around a free model."""
     manifold, along, _ = _SPACES[name]
     x1, t = _points(name, case), torch.rand(case.shape[:1], device=case.device)
     tangent = manifold._tangent_like(x1)

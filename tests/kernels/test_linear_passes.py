@@ -10,7 +10,7 @@ from tests.helpers import DTYPES, assert_near, lead
 
 
 def batches(seed, dtype):
-    """Three tensors that end their memory, so that a sanitizer sees any overrun, and their times."""
+    """Three tensors that end their memory, so that a sanitizer sees overruns, and times."""
     rng = random.Random(seed)
     for elements in [3000] * 12 + [300_000] * 4:
         row = rng.choice(
