@@ -60,8 +60,7 @@ struct Launcher {
     const auto& [walk, places] = *pass;
     for (size_t k = 0; k < 2 * walk.terms.size(); ++k) into.scalars[k] = as_double(*numbers++);
     into.divisor = as_double(*numbers++);
-    into.fresh_outputs =
-        std::min(buffers.allocators.size(), walk.results.size()) - buffers.overwrites();
+    into.fresh_outputs = std::min(buffers.new_outputs(), walk.results.size());
     for (size_t k = 0; k < places.size(); ++k) {
       into.data[k] = addresses[places[k]];
       if (walk.arrays[k].dtype == Dtype::kNoise) {

@@ -233,8 +233,8 @@ std::string run_tiles(const RowProblem& problem, const RowArguments& arguments, 
       const bool is_dense = (stays_inside || widths[k] == 1) &&
                             arrays[k].as_one_row(0, tile.count, widths[k], widths[k]);
       // Long rows are turned where they lie, however far apart.
-      const bool is_long = !is_regrouped(dims) && widths[k] >= kLanes<T> && arrays[k].step == 1 &&
-                           arrays[k].row_step < (1 << 20);
+      const bool is_long = !is_regrouped(widths[k]) && widths[k] >= kLanes<T> &&
+                           arrays[k].step == 1 && arrays[k].row_step < (1 << 20);
       const bool in_place = is_whole && (is_dense || is_long) && array.dtype == kDtypeOf<T>;
       tile.pitches[k] = in_place ? arrays[k].row_step : widths[k];
       T* const own = in_place ? &at.at<T>(k) : reinterpret_cast<T*>(memory) + k * room;

@@ -27,11 +27,11 @@ struct Buffers {
   std::vector<std::pair<py::object, py::tuple>> allocators;
 
   size_t size() const { return operand_bytes.size() + allocators.size(); }
-  bool overwrites() const {
-    for (const auto& [allocate, arguments] : allocators) {
-      if (allocate.is_none()) return true;
-    }
-    return false;
+  // The outputs ahead of any that is a spent operand.
+  size_t new_outputs() const {
+    size_t count = 0;
+    while (count < allocators.size() && !allocators[count].first.is_none()) ++count;
+    return count;
   }
   // Returns the outputs, and writes the address of each operand and then of each output.
   py::tuple open(PyObject* const* operands, size_t count, char** addresses) const;

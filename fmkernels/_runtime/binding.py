@@ -67,15 +67,15 @@ def buffers(
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
     used: Container[int],
-    reused: Mapping[int, int] = {},
+    spent: Mapping[int, int] = {},
 ) -> _C.Buffers:
     """For a launcher: bounds checks on the `used` operands, and allocators of new outputs.
 
-    `reused` gives, by the place of an output, that of the operand that becomes it.
+    `spent` gives, by the place of an output, that of the operand that becomes it.
     """
     spans = [span_in_bytes(x) if k in used else 0 for k, x in enumerate(operands)]
     allocators = [
-        (None, (reused[k],)) if k in reused else allocator(x)
+        (None, (spent[k],)) if k in spent else allocator(x)
         for k, x in enumerate(outputs)
         if x is not operands[0]
     ]

@@ -46,7 +46,7 @@ _CORE_SHAPES = [
     (2, 16, 21, 60, 104),
 ]
 _SMALL_SHAPES = [(10, 10), (256, 2), (32, 7, 13), (8, 4, 16, 16), (5000, 2)]
-_VOCABULARIES = (33, 1024, 50257, 150000)
+_VOCABULARIES = (33, 1024, 50257)
 _PAIRED = (256, 1024, 4096)
 _SOLVER_SHAPES = [(1024, 2), (1, 4096, 64), (8, 4096, 64)]
 
@@ -106,7 +106,7 @@ PRESETS: dict[str, list[Case]] = {
         *grid(["sinkhorn"], [(256, 2), (1024, 64)], DTYPES[:1]),
         *grid(["marginal-field"], [(4096, 2), (4096, 8), (4096, 64), (256, 784)], DTYPES[:1]),
     ],
-    "semi-discrete": grid(["semi-discrete-fit"], [(10000, 2), (10000, 64)], DTYPES[:1]),
+    "semi-discrete": grid(["semi-discrete-fit"], [(2000, 2), (2000, 64)], DTYPES[:1]),
     "adapters": grid(adapters.WORKLOADS, [(256, 2), (256, 4, 32, 32)]),
     "image": grid(CORE_OPS, [(256, 4, 32, 32), (8, 4096, 64)]),
     "video": grid(CORE_OPS, [(2, 16, 21, 60, 104)]),

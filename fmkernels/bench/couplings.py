@@ -141,8 +141,8 @@ def sinkhorn(case: Case) -> Workload:
 def semi_discrete_fit(case: Case) -> Workload:
     """To χ² ≤ 0.05. POT has no stopping test, so it gets a set number of draws.
 
-    Its settings are the best of a search on 2000 points. On 10000 it is still above 0.05 after
-    those draws, so its time is a lower bound.
+    Its settings are the best of a search on 2000 points. On more it stays above 0.05 after those
+    draws, so its time is a lower bound.
     """
     data = data_points(case, case.shape[0])
     count, dims = data.shape

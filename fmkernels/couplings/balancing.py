@@ -23,8 +23,8 @@ def balanced(scores: Tensor, shares: Tensor, goal: float) -> Tensor:
         return ((won - shares).square() / shares).sum().item()
 
     def soft_assignment(potential: Tensor) -> tuple[Tensor, Tensor, float]:
-        leads = scores + potential.to(scores.dtype)[:, None]
-        weights = leads.sub_(leads.amax(0)).div_(softness).clamp_min_(_LEAST_EXPONENT).exp_()
+        shifted = scores + potential.to(scores.dtype)[:, None]
+        weights = shifted.sub_(shifted.amax(0)).div_(softness).clamp_min_(_LEAST_EXPONENT).exp_()
         won = weights.div_(weights.sum(0)).mean(1).to(shares.dtype)
         return weights, won, imbalance(won)
 

@@ -177,7 +177,7 @@ class PotentialFit:
     def _chi_square_bound(self, tolerance: float) -> float:
         """An unbiased estimate from fresh draws, plus three of its standard errors."""
         count, shares = len(self.points), self.weights / self.weights.sum()
-        draws = math.ceil(max(12 * math.sqrt(2 * count), 1000) / tolerance)
+        draws = math.ceil(max(12 * math.sqrt(2 * count), 1000) / min(tolerance, 10))
         hits = self._counts(draws, self.potential)
         pairs = hits * (hits - 1) / shares / (draws * (draws - 1))
         second = pairs.sum().item()

@@ -97,16 +97,13 @@ class RungeKutta:
         sums = Sums(tableau, first_state, size, kick, saved, field.origin(first_state))
         if stage == stages - 1:
             # A half-precision model never sees the exact state. Samples that rest keep theirs.
-            hidden = first_state.dtype is not field.dtype and step.moving is None
-            ended = [y for y in (*saved, first_state if hidden else None) if y is not None]
-            state = field.write(
-                first_state,
-                sums.row(stage, slope),
-                not step.last,
-                spent=ended[0] if ended else None,
-            )[0]
+            is_private = first_state.dtype is not field.dtype and step.moving is None
+            spent = first_state if is_private else None
+            for earlier in saved:
+                spent = spent if earlier is None else earlier
+            state = field.write(first_state, sums.row(stage, slope), not step.last, spent=spent)[0]
             return state, (), True
-        state, saved = sums.write(field, slope, field.uses_schedule, overwrites=True)
+        state, saved = sums.write(field, slope, field.uses_schedule, spends=True)
         return state, (first_state, *saved), False
 
     def _tableau(self, field: Field, step: Step, x: Tensor) -> Tableau:
@@ -172,11 +169,11 @@ class Sums:
         )
 
     def write(
-        self, field: Field, slope: Form, exact: bool, overwrites: bool = False
+        self, field: Field, slope: Form, exact: bool, spends: bool = False
     ) -> tuple[State, list[Tensor | None]]:
         """The next stage's state, and what is saved from then on.
 
-        A running sum takes the place of the one before it, and if it `overwrites` its memory too.
+        A running sum takes the place of the one before it, and if it `spends` that, its memory too.
         """
         stage = len(self.saved)
         users = self.tableau.users(stage)
@@ -184,6 +181,6 @@ class Sums:
         kept, spent = list(self.saved), None
         for k, saved in enumerate(self.saved):
             if len(users) == 1 and self.tableau.users(k) == users and saved is not None:
-                kept[k], spent = None, saved if overwrites else None
+                kept[k], spent = None, saved if spends else None
         state, new, _ = field.write(self.x, self.row(stage, slope), exact, wanted, spent=spent)
         return state, [*kept, new]

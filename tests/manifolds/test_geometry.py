@@ -168,3 +168,14 @@ def test_the_gradient_of_the_nearest_rotation_keeps_its_digits():
         for x in (SO3().project(m.float()), left @ right)
     ]
     assert_near(found, exact, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_whole_tiles_of_strided_tangents(instruction_set, dtype):
+    """Long rows of a whole tile are read where they lie."""
+    sphere, rotations = fm.manifolds.Sphere(), fm.manifolds.SO3()
+    for manifold, shape in [(rotations, (3, 3)), *[(sphere, (n,)) for n in (2, 3, 5, 16, 37)]]:
+        x = manifold.uniform_like(torch.empty(32, *shape, dtype=dtype))
+        sliced = torch.randn(32, 2 * shape[-1], dtype=dtype)[:, shape[-1] :]
+        for u in (sliced, sliced[0].clone().expand_as(sliced)):
+            assert torch.equal(manifold.exp(x, u), manifold.exp(x, u.contiguous()))

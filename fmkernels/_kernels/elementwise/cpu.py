@@ -51,7 +51,7 @@ class _Binding:
         used = program.term_values() | program.coefficient_inputs() | {*self.output_buffers[:1]}
         sizes = [math.prod(self.shapes[value]) for value in self.scratch]
         return _C.elementwise_launcher(
-            buffers(self.operands, self.outputs, used, self._reused()),
+            buffers(self.operands, self.outputs, used, self._spent()),
             list(accumulate(size * (8 if self.wide else 4) for size in sizes)),
             self._prelude() if self.scratch or program.value_outputs else None,
             self._pass() if program.outputs else None,
@@ -59,7 +59,7 @@ class _Binding:
             torch.get_num_threads,
         )
 
-    def _reused(self) -> dict[int, int]:
+    def _spent(self) -> dict[int, int]:
         """An output that overwrites an operand finds its memory in the cache."""
         spent, last = self.program.spent, len(self.program.outputs) - 1
         if spent not in self.program.term_values():
