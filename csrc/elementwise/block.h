@@ -146,8 +146,13 @@ struct Cursor {
   template <class Action>
   FM_INLINE void read(const Stream& stream, Action action) const {
     if constexpr (Whole) {
-      with_stream<T>(stream, [&](auto* data) FM_LAMBDA {
+      with_input<T>(stream, [&](auto* data) FM_LAMBDA {
         const auto* from = opaque(data + first);
+        // One instruction reads every term, so the processor's own prefetcher sees no pattern.
+        const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + kPrefetchBytes;
+        for (size_t byte = 0; byte < kBlockSize<T> * sizeof *from; byte += 64) {
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+        }
         each_vector([&](int k) FM_LAMBDA { action(k, read_vector<T>(from + k * kLanes<T>)); });
       });
     } else {
@@ -158,7 +163,7 @@ struct Cursor {
 
   __attribute__((noinline)) Block<T> read_partial_block(Stream stream) const {
     Block<T> block;
-    with_stream<T>(stream, [&](auto* data) FM_LAMBDA {
+    with_input<T>(stream, [&](auto* data) FM_LAMBDA {
       std::remove_pointer_t<decltype(data)> padded[kBlockSize<T>] = {};
       std::memcpy(padded, data + first, count * sizeof *data);
       each_vector([&](int k)

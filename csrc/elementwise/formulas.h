@@ -117,26 +117,56 @@ struct Loss {
   }
 };
 
-struct Moments : WithoutNotes {
+struct Moments {
   enum Form { kFirst, kSecond, kMask };
-  static constexpr int kSecondItself = 6;
+  enum Result { kCount, kP, kQ, kPP, kPQ, kQQ, kSecondItself };
+
+  template <class T>
+  struct Notes {
+    explicit Notes(const Tile<T>& tile)
+        : is_masked(tile.forms[kMask].begin != tile.forms[kMask].end ||
+                    tile.forms[kMask].constant != 1) {}
+    bool is_masked;
+  };
 
   template <class Cursor, class T>
-  static FM_INLINE void apply(const Cursor& at, const Notes<T>&) {
+  static FM_INLINE void apply(const Cursor& at, const Notes<T>& notes) {
     using V = Vec<T>;
-    // Each moment is the product of two of 1, p and q.
-    constexpr int kFactors[][2] = {{0, 0}, {0, 1}, {0, 2}, {1, 1}, {1, 2}, {2, 2}};
-    const Block<T> factors[] = {filled<T>(1), at.form(kFirst), at.form(kSecond)};
-    const Block<T> mask = at.form(kMask);
-    const auto product = [](V a, V b, V m) FM_LAMBDA { return m == 0 ? V{} : a * b * m; };
+    const Block<T> p = at.form(kFirst), q = at.form(kSecond);
     for (int k = 0; k < at.outputs; ++k) {
       const int result = at.results[k];
-      if (result == kSecondItself) {
-        at.emit(k, factors[2]);
-      } else {
-        const auto [a, b] = kFactors[result];
-        at.emit(k, product, factors[a], factors[b], mask);
+      Block<T> moment;
+      const auto assign = [&](auto function) FM_LAMBDA {
+        each_vector([&](int i) FM_LAMBDA {
+          moment.vectors[i] = function(opaque(p.vectors[i]), q.vectors[i]);
+        });
+      };
+      switch (result) {
+        case kCount:
+          assign([](V, V) FM_LAMBDA { return splat<V>(1); });
+          break;
+        case kP:
+          assign([](V a, V) FM_LAMBDA { return a; });
+          break;
+        case kPP:
+          assign([](V a, V) FM_LAMBDA { return a * a; });
+          break;
+        case kPQ:
+          assign([](V a, V b) FM_LAMBDA { return a * b; });
+          break;
+        case kQQ:
+          assign([](V, V b) FM_LAMBDA { return b * b; });
+          break;
+        default:
+          assign([](V, V b) FM_LAMBDA { return b; });
       }
+      if (notes.is_masked && result != kSecondItself) {
+        const Block<T> mask = at.form(kMask);
+        each_vector([&](int i) FM_LAMBDA {
+          moment.vectors[i] = mask.vectors[i] == 0 ? V{} : moment.vectors[i] * mask.vectors[i];
+        });
+      }
+      at.emit(k, moment);
     }
   }
 };

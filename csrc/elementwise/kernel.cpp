@@ -90,9 +90,11 @@ class Worker {
  private:
   T* buffer(int index) const { return spare_ + (kSpareBuffers + index) * kBufferSize; }
   static Stream staged(T* values) { return {reinterpret_cast<char*>(values), kDtypeOf<T>}; }
-  bool direct(const Array& array) const {
+  bool direct(int index) const {
+    const Array& array = pass_.arrays[index];
+    const bool is_float_input = index < pass_.operand_count && array.dtype == Dtype::kFloat32;
     return array.access == Access::kDense && array.dtype != Dtype::kNoise &&
-           streams_directly<T>(array.dtype);
+           (is_float_input || streams_directly<T>(array.dtype));
   }
   char* address(int index) const {
     return arguments_.data[index] + offsets_[index] * element_size(pass_.arrays[index].dtype);
@@ -136,7 +138,7 @@ class Worker {
       const bool output = k >= pass_.operand_count;
       Stream& stream = output ? tile_.outputs[k - pass_.operand_count] : streams_[k];
       if (array.access == Access::kUnused || array.dtype == Dtype::kNoise) continue;
-      if (direct(array)) {
+      if (direct(k)) {
         // The last block may start early, so the tile's end must be aligned as well as its start.
         const bool aligned = reinterpret_cast<uintptr_t>(address(k)) % kVectorBytes == 0 &&
                              count_ % kLanes<uint16_t> == 0;
@@ -247,7 +249,7 @@ class Worker {
     for (int k = pass_.operand_count; k < arrays_; ++k) {
       const Array& array = pass_.arrays[k];
       if (array.access != Access::kSummed) {
-        if (!direct(array)) scatter(array, address(k), count_, buffer(k));
+        if (!direct(k)) scatter(array, address(k), count_, buffer(k));
       } else if (pass_.tile_holds_groups) {
         const int size = pass_.group_size;
         int64_t group = first_element_ / size;

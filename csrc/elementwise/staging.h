@@ -10,8 +10,6 @@
 namespace fm {
 namespace {
 
-constexpr int kPrefetchBytes = 2048;
-
 // Vectors where they fit, the last one overlapping its neighbour, so that none passes `count`.
 template <int Lanes, class Vector, class Element>
 FM_INLINE void cover(int count, Vector vector, Element element) {

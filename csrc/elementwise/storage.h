@@ -51,7 +51,9 @@ FM_INLINE void write(Stored* to, T value) {
 
 template <class T, class Stored>
 FM_INLINE Vec<T> read_vector(const Stored* from) {
-  if constexpr (std::is_floating_point_v<Stored> || std::is_same_v<Stored, int64_t>) {
+  if constexpr (std::is_floating_point_v<Stored> && std::is_same_v<T, double>) {
+    return load_as_doubles(from);
+  } else if constexpr (std::is_floating_point_v<Stored> || std::is_same_v<Stored, int64_t>) {
     return __builtin_convertvector(load<Vec<Stored, kLanes<T>>>(from), Vec<T>);
   } else if constexpr (std::is_same_v<T, double>) {
     Vec<T> value{};
@@ -136,6 +138,8 @@ FM_INLINE V round_to(Dtype dtype, V value) {
   });
 }
 
+constexpr int kPrefetchBytes = 2048;
+
 enum class Writing {
   kPlain,
   kPastCache,
@@ -167,6 +171,15 @@ FM_INLINE void with_stream(const Stream& stream, Action action) {
   } else {
     action(reinterpret_cast<uint8_t*>(stream.data));
   }
+}
+
+// Beside double, an input may also be float, as for sums that need more digits than their terms.
+template <class T, class Action>
+FM_INLINE void with_input(const Stream& stream, Action action) {
+  if constexpr (std::is_same_v<T, double>) {
+    if (stream.dtype == Dtype::kFloat32) return action(reinterpret_cast<float*>(stream.data));
+  }
+  with_stream<T>(stream, action);
 }
 
 }  // namespace

@@ -69,8 +69,15 @@ struct Row {
 template <class T, int Purpose, class Action>
 FM_INLINE auto with_row(const RowProblem& problem, const RowCursor& at, int k, T padding,
                         Action action) {
-  const int64_t size = problem.width, step = problem.arrays[k].step;
-  const T* data = reinterpret_cast<const T*>(at.address(k));
+  const int64_t size = problem.width;
+  int64_t step = problem.arrays[k].step;
+  char* data = at.address(k);
+  const bool is_half = sizeof(T) == 4 && element_size(at.dtype(k)) == 2;
+  if (step != 1 && size >= kLanes<T> && is_half) {  // converted later, by the vector
+    uint16_t* copy = thread_buffer<uint16_t, Purpose>(size);
+    for (int64_t i = 0; i < size; ++i) std::memcpy(copy + i, data + 2 * i * step, 2);
+    data = reinterpret_cast<char*>(copy), step = 1;
+  }
   if (step != 1 || size < kLanes<T> || !streams_directly<T>(at.dtype(k))) {
     T* copy = thread_buffer<T, Purpose>(size);
     with_type(at.dtype(k), at.address(k), [&](const auto* from) FM_LAMBDA {
@@ -83,12 +90,14 @@ FM_INLINE auto with_row(const RowProblem& problem, const RowCursor& at, int k, T
       store(copy, rest);
       for (int64_t i = 0; i < size; ++i) copy[i] = read(from + i * step);
     });
-    data = copy;
+    data = reinterpret_cast<char*>(copy);
   } else if constexpr (std::is_same_v<T, float>) {
-    if (at.dtype(k) == Dtype::kBfloat16) return action(Row<T, Bfloat16>{&at.at<Bfloat16>(k), size});
-    if (at.dtype(k) == Dtype::kFloat16) return action(Row<T, Float16>{&at.at<Float16>(k), size});
+    if (at.dtype(k) == Dtype::kBfloat16)
+      return action(Row<T, Bfloat16>{reinterpret_cast<Bfloat16*>(data), size});
+    if (at.dtype(k) == Dtype::kFloat16)
+      return action(Row<T, Float16>{reinterpret_cast<Float16*>(data), size});
   }
-  return action(Row<T, T>{data, std::max<int64_t>(size, kLanes<T>)});
+  return action(Row<T, T>{reinterpret_cast<T*>(data), std::max<int64_t>(size, kLanes<T>)});
 }
 
 // To a buffer with room for whole vectors.
