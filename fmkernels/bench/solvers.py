@@ -168,7 +168,7 @@ def likelihood(case: Case) -> Workload:
         return -0.5 * (x.square() + math.log(2 * math.pi)).flatten(1).sum(1)
 
     contestants: dict[str, Run] = {OURS: partial(fm.log_likelihood, model, x1, steps=steps)}
-    if installed("flow_matching"):
+    if installed("flow_matching") and case.dtype != "float64":  # which it does not take
         from flow_matching.solver import ODESolver
 
         solve = ODESolver(model).compute_likelihood
