@@ -152,7 +152,7 @@ def plot(results: Sequence[Result], path: Path) -> None:
     drawn = axes.barh(
         range(len(bars)),
         ratios,
-        color=["#2a6fb0" if r > 1.1 else "#999999" if r > 0.9 else "#c8553d" for r in ratios],
+        color=["#2a6fb0" if r > 1.15 else "#999999" if r > 0.9 else "#c8553d" for r in ratios],
     )
     axes.bar_label(
         drawn, [f"{ratio:.1f}x {other}" for _, (other, ratio) in bars], padding=3, fontsize=8
@@ -160,7 +160,7 @@ def plot(results: Sequence[Result], path: Path) -> None:
     axes.set_yticks(range(len(bars)), [name for name, _ in bars], fontsize=9)
     axes.axvline(1, color="#333333", linewidth=0.8)
     axes.set(
-        xlabel="speed-up over the fastest alternative", xlim=(0, 1.25 * max(ratios, default=1))
+        xlabel="speed-up over the fastest alternative", xlim=(0, 1.3 * max(ratios, default=1))
     )
     axes.margins(y=0.01)
     axes.invert_yaxis()
