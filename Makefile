@@ -58,7 +58,8 @@ sanitize: .venv/dev
 		tests/kernels tests/runtime/test_plans.py tests/couplings/test_assignment.py \
 		tests/training/test_interpolation.py tests/training/test_losses.py \
 		tests/manifolds tests/one_step/test_attention.py tests/couplings/test_couplings.py \
-		tests/discrete/test_draws.py tests/sampling/test_requests.py tests/sampling/test_transitions.py \
+		tests/discrete/test_draws.py tests/discrete/test_losses.py \
+		tests/sampling/test_requests.py tests/sampling/test_transitions.py \
 		tests/test_noise.py tests/test_checks.py tests/test_marginal_field.py
 
 # torch brings its own libgomp, under the same name. A second copy would mean two thread pools.
