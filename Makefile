@@ -47,9 +47,9 @@ stress: .venv/dev
 
 # The sanitised module goes into a copy of the package, and the tests run beside that copy.
 sanitize: .venv/dev
-	rm -rf build/sanitize/fmkernels build/sanitize/tests
+	rm -rf build/sanitize/fmkernels build/sanitize/examples build/sanitize/tests
 	mkdir -p build/sanitize
-	cp -r fmkernels tests pyproject.toml build/sanitize
+	cp -r fmkernels examples tests pyproject.toml build/sanitize
 	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' $(BIN)/python setup.py \
 		--quiet build_ext --force --build-temp build/sanitize/objects --build-lib build/sanitize
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
