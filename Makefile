@@ -7,9 +7,10 @@ CSRC := $(shell find csrc -type f)
 
 .PHONY: demo test lint format bench stress sanitize wheel install-check gpu-estimate spill-check gpu-check
 
+# Python compiles the few modules that are imported sooner than pip compiles them all.
 .venv/torch:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
 	touch $@
 
 # An editable install builds the kernels, so it is also made again when their source changes.
@@ -18,7 +19,7 @@ CSRC := $(shell find csrc -type f)
 	touch $@
 
 .venv/dev: .venv/torch pyproject.toml setup.py $(CSRC)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps torchcfm
 	touch $@ .venv/demo
 

@@ -159,9 +159,7 @@ def plot(results: Sequence[Result], path: Path) -> None:
     )
     axes.set_yticks(range(len(bars)), [name for name, _ in bars], fontsize=9)
     axes.axvline(1, color="#333333", linewidth=0.8)
-    axes.set(
-        xlabel="speed-up over the fastest alternative", xlim=(0, 1.3 * max(ratios, default=1))
-    )
+    axes.set(xlabel="speed-up over the fastest alternative", xlim=(0, 1.3 * max(ratios, default=1)))
     axes.margins(y=0.01)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

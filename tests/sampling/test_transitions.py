@@ -39,7 +39,7 @@ def log_density(x_next, mean, std):
     return torch.distributions.Normal(mean, std).log_prob(x_next.double()).flatten(1)
 
 
-@pytest.mark.parametrize(("rule", "dtype"), zip([*RULES, *RULES], DTYPES + DTYPES[::3]))
+@pytest.mark.parametrize(("rule", "dtype"), [*zip([*RULES, *RULES], DTYPES + DTYPES[::3])])
 @pytest.mark.sampled(3, "triton")
 def test_a_draw_and_its_gradients_match_the_formulas(backend, rule, dtype):
     x, v = torch.randn(2, 3, 5, 41).to(dtype)
