@@ -7,7 +7,9 @@ CSRC := $(shell find csrc -type f)
 
 .PHONY: demo test lint format bench stress sanitize wheel install-check gpu-estimate spill-check gpu-check
 
-# Python compiles the few modules that are imported sooner than pip compiles them all.
+# pip compiles no bytecode. Python does, and keeps it, for the few modules that are imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .venv/torch:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
