@@ -150,6 +150,7 @@ CASES = {
 SM_90_CASES = {
     **{f"rows of {n}": lambda n=n: noisy((2**20 // n, n)) for n in (4, 100, 784, 2052)},
     "attention 72": lambda: attending(width=72, is_causal=True),
+    "masked attention": lambda: attending(attn_mask=torch.ones(256, 256, dtype=torch.bool)),
     "nearest 2": lambda: searching(2),
     "rotations": lambda: on_manifold(fm.manifolds.SO3(), 3, 3),
     "torus": lambda: on_manifold(fm.manifolds.Torus(), 100),

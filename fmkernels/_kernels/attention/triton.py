@@ -29,6 +29,9 @@ def bind(
         return None
     queries, keys, warps, stages = next(tile for most, tile in tiles.items() if row_bytes <= most)
     arrays = walk_of(program, operands, outputs).arrays
+    masks_keys_alone = arrays[3].strides[2] == 0
+    if not masks_keys_alone or any(x.buffer >= 0 and x.step != 1 for x in arrays):
+        keys = 16  # each element then has an address of its own, and more would spill registers
     # Strides are given in units, which tells the compiler how rows are aligned.
     units = [8 if all(stride % 8 == 0 for stride in x.strides) else 1 for x in arrays]
     strides = [
@@ -43,7 +46,7 @@ def bind(
         (heads, length, key.shape[2], *groups, *strides),
         (
             *(layouts, _pieces(key_width), _pieces(value_width), queries, keys),
-            *(program.causal, arrays[3].strides[2] == 0),
+            *(program.causal, masks_keys_alone),
         ),
         vectorized={array.buffer for array in arrays if array.step == 1},
         numbers=[0],
