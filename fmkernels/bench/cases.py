@@ -93,6 +93,7 @@ PRESETS: dict[str, list[Case]] = {
         *grid(["attention-jvp"], [(4096 // n, n, 384) for n in (256, 1024, 4096)], DTYPES[:1]),
         *grid(["attention-jvp"], [(4, 1024, 384)], DTYPES[1:2]),
         *grid(["attention-jvp-causal"], [(4, 1024, 432)], DTYPES[:1]),
+        *grid(["optimal-flow-loss"], [(1024, 1, 2), (256, 1, 784)], DTYPES[:1]),
     ],
     "manifolds": [
         *grid(manifolds.PATHS, [(n, 3) for n in (4096, 100_000, 1_000_000)], DTYPES[:1]),
@@ -155,15 +156,16 @@ _PAIRWISE = [
     "semi-discrete-fit",
     "semi-discrete-assign",
 ]
-_ATTENDING = ["attention-jvp", "attention-jvp-causal", "mean-flow-step"]
-SWEPT = (*_IN_MEMORY, *_LOOPS, *_PAIRWISE, *_ATTENDING)
+SWEPT = (*_IN_MEMORY, *_LOOPS, *_PAIRWISE, *one_step.WORKLOADS)
 
 
 def _random_shape(rng: random.Random, op: str, elements: float) -> tuple[int, ...]:
     """An op whose time grows faster than its size gets a smaller one."""
     if op in _PAIRWISE:
         return min(round(elements**0.45), 800), rng.choice([2, 3, 8, 50])
-    if op in _ATTENDING:
+    if op == "optimal-flow-loss":
+        return min(round(elements**0.45), 800), 1, rng.choice([2, 50, 784])
+    if op in one_step.WORKLOADS:
         return rng.choice([1, 4]), min(round(elements**0.4), 700), rng.choice([48, 240, 432])
     elements = max(elements / 10, 100) if op in _LOOPS else elements
     rows = [[2], [7], [101], [1021], [50, 32], [77, 13], [4, 32, 32], [3, 37, 41]]

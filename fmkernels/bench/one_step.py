@@ -1,4 +1,4 @@
-"""Attention with tangents, and a whole MeanFlow step. Shapes are [B, L, width]."""
+"""Attention with tangents, and the losses of one-step flows. Shapes are [B, L, width]."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention, softplus
 
 import fmkernels as fm
 from fmkernels.bench.workload import (
@@ -101,8 +101,42 @@ def mean_flow_step(case: Case) -> Workload:
     return Workload(stepping(model, losses), verify)
 
 
+def optimal_flow(case: Case) -> Workload:
+    """The loss and its gradient. Eager finds the conjugate by torch's L-BFGS, about as closely."""
+    x0, x1 = case.tensor(), case.tensor()
+    dims = x1[0].numel()
+    weight = (torch.randn(dims, _WIDTH, device=x1.device) / dims**0.5).requires_grad_()
+
+    def potential(x: Tensor) -> Tensor:
+        x = x.flatten(1)
+        return 0.5 * x.square().sum(1) + softplus(x @ weight.to(x.dtype)).sum(1)
+
+    def eager(dtype: torch.dtype, tolerance: float) -> Tensor:
+        source, data = x0.to(dtype).flatten(1), x1.to(dtype).flatten(1)
+        z = source.clone(memory_format=torch.contiguous_format).requires_grad_()
+
+        def objective() -> Tensor:
+            value = potential(z).sum() - (z * data).sum()
+            (z.grad,) = torch.autograd.grad(value, z)
+            return value
+
+        options: Any = {"history_size": 12, "line_search_fn": "strong_wolfe"}
+        torch.optim.LBFGS([z], max_iter=200, tolerance_grad=tolerance, **options).step(objective)
+        best = z.detach()
+        return 2 * (potential(source) - potential(best) + ((best - source) * data).sum(1)).mean()
+
+    ours = partial(fm.optimal_flow_loss, potential, x0, x1)
+    dtype = torch.promote_types(x1.dtype, torch.float32)
+    contestants: dict[str, Run] = {
+        OURS: lambda: torch.autograd.grad(ours(), weight),
+        "eager": lambda: torch.autograd.grad(eager(dtype, 5e-3), weight),
+    }
+    return Workload(contestants, lambda: (ours(), eager(torch.float64, 1e-6)))
+
+
 WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     "attention-jvp": partial(attention, False),
     "attention-jvp-causal": partial(attention, True),
     "mean-flow-step": mean_flow_step,
+    "optimal-flow-loss": optimal_flow,
 }

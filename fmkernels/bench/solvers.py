@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import fmkernels as fm
 from fmkernels.bench.workload import OURS, Case, Run, Workload, compiled, installed
 
 CALLS = 48
+_JUMPS = 4
 FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
 
 
@@ -139,6 +141,22 @@ def sde(case: Case) -> Workload:
     return workload
 
 
+def flow_map(case: Case) -> Workload:
+    x0, velocity = case.tensor(), case.tensor()
+
+    def model(x: Tensor, t: Tensor, s: Tensor) -> Tensor:
+        return velocity
+
+    def eager() -> Tensor:
+        x, times = x0, torch.linspace(0, 1, _JUMPS + 1, device=x0.device)
+        for t, s in pairwise(times[:, None].expand(-1, len(x0))):
+            x = x.add(model(x, t, s), alpha=1 / _JUMPS)
+        return x
+
+    ours = partial(fm.sample, model, x0, steps=_JUMPS, method="flow_map")
+    return Workload({OURS: ours, "eager": eager}, lambda: (ours(), x0.double() + velocity))
+
+
 def langevin(case: Case) -> Workload:
     x0, score = case.tensor(), case.tensor()
     ours = partial(fm.langevin, lambda x: score, x0, steps=CALLS, dt=1 / CALLS)
@@ -185,6 +203,7 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     "sample-dpmpp": partial(multistep, "dpmpp_2m", "DPMSolverMultistepScheduler"),
     "sample-unipc": partial(multistep, "unipc", "UniPCMultistepScheduler"),
     "sample-sde": sde,
+    "sample-flow-map": flow_map,
     "langevin": langevin,
     "likelihood": likelihood,
 }
