@@ -161,10 +161,11 @@ SWEPT = (*_IN_MEMORY, *_LOOPS, *_PAIRWISE, *one_step.WORKLOADS)
 
 def _random_shape(rng: random.Random, op: str, elements: float) -> tuple[int, ...]:
     """An op whose time grows faster than its size gets a smaller one."""
+    points = min(round(elements**0.45), 800)
     if op in _PAIRWISE:
-        return min(round(elements**0.45), 800), rng.choice([2, 3, 8, 50])
+        return points, rng.choice([2, 3, 8, 50])
     if op == "optimal-flow-loss":
-        return min(round(elements**0.45), 800), 1, rng.choice([2, 50, 784])
+        return points, 1, rng.choice([2, 50, 784])
     if op in one_step.WORKLOADS:
         return rng.choice([1, 4]), min(round(elements**0.4), 700), rng.choice([48, 240, 432])
     elements = max(elements / 10, 100) if op in _LOOPS else elements

@@ -23,7 +23,7 @@ def _constant_field(
     x0, velocity = case.tensor(), case.tensor()
 
     def ours() -> Tensor:
-        return fm.sample(lambda x, t: velocity, x0, steps=steps, method=method, **options)
+        return fm.sample(lambda x, *times: velocity, x0, steps=steps, method=method, **options)
 
     return Workload({OURS: ours}, lambda: (ours(), x0.double() + velocity)), x0, velocity
 
@@ -142,7 +142,7 @@ def sde(case: Case) -> Workload:
 
 
 def flow_map(case: Case) -> Workload:
-    x0, velocity = case.tensor(), case.tensor()
+    workload, x0, velocity = _constant_field(case, "flow_map", _JUMPS)
 
     def model(x: Tensor, t: Tensor, s: Tensor) -> Tensor:
         return velocity
@@ -153,8 +153,8 @@ def flow_map(case: Case) -> Workload:
             x = x.add(model(x, t, s), alpha=1 / _JUMPS)
         return x
 
-    ours = partial(fm.sample, model, x0, steps=_JUMPS, method="flow_map")
-    return Workload({OURS: ours, "eager": eager}, lambda: (ours(), x0.double() + velocity))
+    workload.contestants["eager"] = eager
+    return workload
 
 
 def langevin(case: Case) -> Workload:
